@@ -1,0 +1,1 @@
+"""Async GRPO with rank-1 LoRA across separate machines."""

@@ -1,0 +1,1 @@
+"""Recipes, plans and the backends that start them."""
