@@ -1,0 +1,29 @@
+"""Starts the embedded engine. It takes vLLM's flags, so one command line serves for both."""
+
+import argparse
+from dataclasses import MISSING, fields
+
+import uvloop
+
+from .core import Engine, EngineConfig
+from .server import serve
+
+ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument(
+        "--generation-config", choices=["vllm"], help="the model's own sampling defaults are never used"
+    )
+    for flag in ALWAYS_ON:
+        parser.add_argument(flag, action="store_true", help="always on")
+    for field in fields(EngineConfig):
+        kind = int if field.type is int else str
+        parser.add_argument(
+            "--" + field.name.replace("_", "-"), type=kind, default=field.default, required=field.default is MISSING
+        )
+    args = parser.parse_args()
+    config = EngineConfig(**{field.name: getattr(args, field.name) for field in fields(EngineConfig)})
+    uvloop.run(serve(Engine(config), args.host, args.port))
