@@ -1,0 +1,12 @@
+"""Keeps every replica's adapters in step with the trainer's. Imports nothing else from this package.
+
+The invariant: a rollout for a live version goes only to a replica that acknowledged the latest load of that name.
+"""
+
+from .broadcast import Broadcast
+from .checks import Expected
+from .install import LoadError
+from .replica import Replica
+from .versions import lora_rank_limit, slots_needed
+
+__all__ = ["Broadcast", "Expected", "LoadError", "Replica", "lora_rank_limit", "slots_needed"]

@@ -1,0 +1,105 @@
+"""Reads the few fields the proxy needs from requests and replies. The bytes themselves are forwarded as they came."""
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+
+class BadRequest(Exception):
+    """The body cannot be what the route expects."""
+
+
+class Rollout(NamedTuple):
+    model: str | None
+    prompt: list[int] | str
+    cache_salt: str | None
+
+
+class _Common(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    cache_salt: str | None = None
+
+
+class _Completion(_Common):
+    prompt: list[int] | str
+
+
+class _Batch(_Common):
+    prompt: Annotated[list[list[int] | str], msgspec.Meta(min_length=1)]
+
+
+class _Chat(_Common):
+    messages: list[dict[str, Any]]
+    tools: Any = None
+
+
+class _Generate(_Common):
+    token_ids: list[int]
+
+
+class Load(msgspec.Struct):
+    lora_name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    lora_path: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+
+
+class Unload(msgspec.Struct):
+    lora_name: str
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Reply(msgspec.Struct):
+    usage: Usage | None = None
+
+
+def decode(body: bytes, shape: Any) -> Any:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"Invalid request body: {error}") from None
+
+
+def _completion(body: bytes) -> Rollout:
+    try:
+        request = decode(body, _Completion)
+    except BadRequest as single:
+        try:
+            request = decode(body, _Batch)
+        except BadRequest:
+            raise single from None
+        request.prompt = request.prompt[0]  # a batch goes where its first prompt would
+    return Rollout(request.model, request.prompt, request.cache_salt)
+
+
+def _chat(body: bytes) -> Rollout:
+    request = decode(body, _Chat)
+    # In the template's order, so that a conversation's next turn starts with the text of this one.
+    parts = [request.tools, *request.messages] if request.tools else request.messages
+    text = b"".join(msgspec.json.encode(part, order="sorted") for part in parts).decode()
+    return Rollout(request.model, text, request.cache_salt)
+
+
+def _generate(body: bytes) -> Rollout:
+    request = decode(body, _Generate)
+    return Rollout(request.model, request.token_ids, request.cache_salt)
+
+
+ROLLOUT_ROUTES = {"/v1/completions": _completion, "/v1/chat/completions": _chat, "/inference/v1/generate": _generate}
+
+
+def usage(reply: bytes) -> Usage:
+    """Raises msgspec.DecodeError if the reply is not a whole JSON object."""
+    return msgspec.json.decode(reply, type=_Reply).usage or Usage()
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    # Raw keeps every other value's bytes, a 63-bit seed's included.
+    return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, msgspec.Raw]) | {"model": model})

@@ -1,0 +1,75 @@
+"""The proxy's settings, and which replica may be sent which token."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from yarl import URL
+
+from ..sync import Expected
+from .router import Rule
+
+
+@dataclass(frozen=True)
+class ProxyConfig:
+    replicas: Sequence[str]
+    token_env: str | None = None
+    sync: Literal["overlap", "pause"] = "overlap"
+    routing: Rule = "prefix"
+    imbalance: int = 8
+    expected: Expected = field(default_factory=Expected)
+    records: Path | None = None
+    check_policy: bool = True
+
+    load_timeout_s: float = 300.0
+    grace_s: float = 10.0
+    retry_s: float = 0.25
+    poll_s: float = 1.0
+    silent_s: float = 6.0
+    stall_s: float = 10.0
+    pause_lease_s: float = 10.0
+    max_body_bytes: int = 8 << 20
+
+    def __post_init__(self) -> None:
+        if not self.replicas:
+            raise ValueError("At least one replica is needed.")
+        for url in map(URL, self.replicas):
+            if url.user or url.password or url.query_string or url.fragment:
+                raise ValueError(f"The URL of replica {url.host} may hold no credentials or query. Use --token-env.")
+            if url.scheme not in ("http", "https") or not url.host:
+                raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
+        if len({url.rstrip("/") for url in self.replicas}) < len(self.replicas):
+            raise ValueError("A replica is listed twice.")
+        if self.sync not in ("overlap", "pause"):
+            raise ValueError(f"sync must be overlap or pause, not {self.sync!r}.")
+        for name, value in vars(self).items():
+            if name.endswith("_s") and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value}.")
+        if self.imbalance < 0:
+            raise ValueError(f"imbalance must be 0 or more, not {self.imbalance}.")
+        for replica in self.replicas:
+            self.token_for(replica)
+
+    def token_for(self, replica: str) -> str | None:
+        """The named variable's token for every replica. Otherwise the Hugging Face token, for Jobs alone."""
+        url = URL(replica)
+        if self.token_env:
+            # The name is not repeated: someone will pass the token itself here.
+            token, missing = os.environ.get(self.token_env), "The variable that --token-env names is not set."
+        elif url.scheme == "https" and (url.host or "").endswith(".hf.jobs"):
+            token, missing = _hugging_face_token(), f"{url.host} needs a token: set HF_TOKEN or run `hf auth login`."
+        else:
+            return None
+        if not token or not (token := token.strip()):
+            raise ValueError(missing)
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("The token holds a line break or another character that a header cannot carry.")
+        return token
+
+
+def _hugging_face_token() -> str | None:
+    home = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
+    saved = Path(os.environ.get("HF_TOKEN_PATH") or home / "token").expanduser()
+    return os.environ.get("HF_TOKEN") or (saved.read_text() if saved.is_file() else None)

@@ -1,0 +1,47 @@
+"""Replicas' Prometheus pages: the few figures the proxy watches, and all of them merged for the trainer."""
+
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+WATCHED = {
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:kv_cache_usage_perc": "kv_usage",
+    "vllm:prompt_tokens_total": "prompt_tokens",
+    "vllm:generation_tokens_total": "generation_tokens",
+    "vllm:num_preemptions_total": "preemptions",
+}
+
+
+def _parse(page: str) -> list[Metric]:
+    try:
+        return list(text_string_to_metric_families(page))
+    except ValueError:
+        return []
+
+
+def watched(page: str) -> dict[str, float]:
+    # Parsing vLLM's whole page every second would cost more than the rollouts do.
+    lines = "\n".join(line for line in page.splitlines() if line.startswith(tuple(WATCHED)))
+    return {WATCHED[s.name]: s.value for family in _parse(lines) for s in family.samples if s.name in WATCHED}
+
+
+class _Families(dict[str, Metric]):
+    def collect(self) -> Iterable[Metric]:
+        return self.values()
+
+
+def merge(pages: Mapping[int, str], counts: Mapping[tuple[str, int], int]) -> bytes:
+    """Every replica's samples under a `replica` label, so that TRL's sums and maxima describe the fleet."""
+    merged = _Families()
+    for replica, page in pages.items():
+        for family in _parse(page):
+            target = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            target.samples += [s._replace(labels=s.labels | {"replica": str(replica)}) for s in family.samples]
+    for (what, replica), count in counts.items():
+        name = f"lorasync:{what}"
+        target = merged.setdefault(name, Metric(name, f"The proxy's count of: {what}", "counter"))
+        target.add_sample(f"{name}_total", {"replica": str(replica)}, count)
+    return generate_latest(merged)

@@ -1,0 +1,48 @@
+"""Keeps a replica from reading an overwritten folder.
+
+A mount goes on showing a path's old files for seconds after they are replaced, and a load of those succeeds. So an
+adapter published again at the same path is loaded from a copy at a path that no mount has seen.
+"""
+
+import asyncio
+import logging
+import secrets
+import shutil
+from collections import deque
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+class FreshPaths:
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._copies: set[str] = set()
+        self._released: deque[str] = deque()
+
+    async def for_load(self, path: str, held_by_a_replica: bool) -> str:
+        reused = held_by_a_replica or path in self._used
+        self._used.add(path)
+        if not (reused and Path(path, "adapter_config.json").is_file()):
+            return path
+        copy = f"{path.rstrip('/')}-{secrets.token_hex(4)}"
+        try:
+            # Only the adapter's own files: the folder may be a whole checkpoint.
+            await asyncio.to_thread(shutil.copytree, path, copy, ignore=_not_adapter_files)
+        except OSError as error:
+            log.warning("%s was loaded before and could not be copied (%s). A mount may serve old files.", path, error)
+            return path
+        self._copies.add(copy)
+        return copy
+
+    def release(self, path: str) -> None:
+        """A version is gone. Its copy outlives it by one more, as TRL's folders do, since vLLM may read it again."""
+        self._released.append(path)
+        while len(self._released) > 1:
+            if (old := self._released.popleft()) in self._copies:
+                self._copies.remove(old)
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def _not_adapter_files(_folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith("adapter_")]

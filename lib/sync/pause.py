@@ -1,0 +1,81 @@
+"""TRL's pause: dropped in `overlap`, and in `pause` passed on as a lease that ends even if the trainer dies."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import msgspec
+
+from .fleet import Fleet
+from .replica import Replica, Trouble
+
+
+class _State(msgspec.Struct):
+    is_paused: bool
+
+
+class Pause:
+    def __init__(self, fleet: Fleet, overlap: bool, lease_s: float) -> None:
+        self._fleet, self._overlap, self._lease_s = fleet, overlap, lease_s
+        self.active = False
+        self._lease: asyncio.TimerHandle | None = None
+
+    @property
+    def passed_on(self) -> bool:
+        return not (self._overlap and all(info.can_overlap for info in self._fleet.info.values()))
+
+    async def pause(self, query: str) -> None:
+        """`query` is forwarded as it came: without its `mode=keep`, vLLM aborts every running rollout."""
+        self._fleet.event("pause", passed_on=self.passed_on)
+        if self.passed_on:
+            self.active = True
+            self._renew()
+            await asyncio.gather(*(self._pause_one(replica, query) for replica in self._fleet.up))
+
+    async def resume(self) -> None:
+        was_active, self.active = self.active, False
+        self._stop_lease()
+        for replica in self._fleet.replicas:
+            replica.paused = False
+        if was_active:
+            # A failure here is mended at that replica's next health check.
+            await asyncio.gather(*(replica.ok("POST", "/resume") for replica in self._fleet.up), return_exceptions=True)
+        self._fleet.event("resume")
+
+    async def release(self, replica: Replica) -> None:
+        """Resume a replica that should not be paused: it missed a resume, or an earlier proxy left it so."""
+        state = await replica.json("GET", "/is_paused", _State)
+        if state.is_paused and not replica.paused and not (self.active and replica.up):
+            await replica.ok("POST", "/resume")
+
+    @contextlib.contextmanager
+    def during_load(self) -> Iterator[None]:
+        """The lease does not run out during a load. If that fails or its caller goes, nobody else will resume."""
+        self._stop_lease()
+        try:
+            yield
+        except BaseException:
+            self._abandon("the load failed or the trainer went away")
+            raise
+        self._renew()
+
+    async def _pause_one(self, replica: Replica, query: str) -> None:
+        try:
+            await replica.ok("POST", f"/pause?{query}" if query else "/pause")
+            replica.paused = self.active
+        except Trouble as trouble:  # versioned names keep a load correct without the pause
+            self._fleet.event("warning", replica, warning=f"was not paused: {trouble}")
+
+    def _renew(self) -> None:
+        self._stop_lease()
+        reason = f"the trainer has been silent for {self._lease_s:g} s"
+        self._lease = asyncio.get_running_loop().call_later(self._lease_s, self._abandon, reason)
+
+    def _stop_lease(self) -> None:
+        if self._lease:
+            self._lease.cancel()
+
+    def _abandon(self, reason: str) -> None:
+        if self.active:
+            self._fleet.event("warning", warning=f"resuming the replicas: {reason}")
+            self._fleet.spawn(self.resume())
