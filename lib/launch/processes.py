@@ -1,0 +1,104 @@
+"""Starts services as local processes, none of which outlives its launcher."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Self
+
+from .services import PACKAGE, Service
+
+LOG_LINES_SHOWN = 30
+
+
+def free_ports() -> Iterator[int]:
+    given = set()
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in given:
+            given.add(port)
+            yield port
+
+
+class Processes:
+    """Each service leads its own process group, so ending it also ends whatever it started."""
+
+    def __init__(self, logs: Path, secrets: Mapping[str, str] | None = None) -> None:
+        self.logs, self._secrets = logs, dict(secrets or {})
+        self.services: dict[str, Service] = {}
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_start: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-I", str(Path(__file__).with_name("reaper.py"))]
+        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for name in reversed(list(self.running)):
+                # The proxy has records to write and may have replicas to resume.
+                self.stop(name, grace_s=5 if self.services[name].role == "proxy" else 0)
+        finally:
+            self._reaper.communicate()
+
+    def start(self, service: Service) -> None:
+        with (self.logs / f"{service.name}.log").open("ab") as log:
+            self._log_start[service.name] = log.tell()
+            process = subprocess.Popen(
+                service.command,
+                env=_inherited() | self._secrets | service.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        print(f"+{process.pid}", file=self._reaper.stdin, flush=True)
+        self.services[service.name], self.running[service.name] = service, process
+
+    def stop(self, name: str, grace_s: float = 0) -> None:
+        process = self.running.pop(name)
+        if grace_s:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(grace_s)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a dead group
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(f"-{process.pid}", file=self._reaper.stdin, flush=True)
+
+    def collect_ended(self) -> dict[str, int]:
+        """The services that have ended by themselves since the last call, with their exit codes."""
+        ended = {name: code for name, process in self.running.items() if (code := process.poll()) is not None}
+        for name in ended:
+            self.stop(name)
+        return ended
+
+    def log(self, name: str) -> str:
+        """What the service has written since it was last started."""
+        with (self.logs / f"{name}.log").open("rb") as log:
+            log.seek(self._log_start[name])
+            return log.read().decode(errors="replace")
+
+    def obituary(self, name: str, code: int) -> str:
+        how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        tail = "\n".join(f"  | {line}" for line in self.log(name).splitlines()[-LOG_LINES_SHOWN:])
+        return f"{name} {how}. The end of {self.logs / name}.log:\n{tail}"
+
+
+def _inherited() -> dict[str, str]:
+    env = os.environ | {"PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
+    env.pop("MPLBACKEND", None)  # a notebook's, which another environment may not have
+    package = Path(__file__).parents[1]
+    if package.name == PACKAGE.rpartition(".")[2] and package.parent.name != "site-packages":  # an uninstalled copy
+        root = package.parents[PACKAGE.count(".")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
+    return env

@@ -1,0 +1,174 @@
+"""A recipe says everything about a run. The defaults are the `laptop` preset."""
+
+import difflib
+import shlex
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from ..errors import InputError
+from ..local import toy
+from .presets import ON_A_CPU, PRESETS
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)]
+Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+
+NCCL = "TRL would fall back to sending merged weights over NCCL, which separate machines cannot do here"
+
+
+class Recipe(BaseModel):
+    """docs/recipes.md explains each key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # The task
+    model: Text = "toy"
+    dataset: Text = "toy"
+    split: Text = "train"
+    reward: Text = "boxed"
+    steps: Count = 60
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    # The adapter
+    rank: int = Field(1, ge=1, le=512)
+    alpha: Count = 2
+    target_modules: Names = Field(["all-linear"], min_length=1)
+    use_dora: bool = False
+    modules_to_save: Names = []
+
+    # The optimiser and the batch
+    learning_rate: Positive = 3e-3
+    adam_beta2: float = Field(0.95, gt=0, lt=1)
+    group_size: int = Field(8, ge=2)
+    micro_batch: Count = 4
+    accumulation: Count = 8
+    token_budget: int = Field(0, ge=0)
+    gradient_checkpointing: bool = False
+    ranks: Count = 1
+    checkpoint_every: Count = 50
+
+    # Generation
+    temperature: Positive = 1.0
+    max_tokens: Count = 48
+    context: Count = 256
+    in_flight: Count = 64
+    queue_size: Count = 64
+    replicas: int = Field(2, ge=1, le=64)
+    engine: Literal["embedded", "vllm"] = "embedded"
+    data_parallel_size: Count = 1
+    vllm_args: Flags = []
+    routing: Literal["prefix", "published", "round_robin"] = "prefix"
+
+    # Sync
+    sync: Literal["pause", "overlap"] = "overlap"
+    sync_every: Count = 4
+    max_staleness: int = Field(4, ge=0)
+    retry_s: Positive = 0.25
+    bucket_lag_s: float = Field(0.0, ge=0, le=120)
+
+    @model_validator(mode="after")
+    def _keeps_adapter_only_sync(self) -> Self:
+        if self.use_dora:
+            raise ValueError(f"use_dora: vLLM cannot serve DoRA's magnitude vectors. {NCCL}.")
+        if self.modules_to_save:
+            raise ValueError(f"modules_to_save: fully trained modules do not fit in an adapter vLLM can load. {NCCL}.")
+        if any(part in name for name in self.target_modules for part in ("lm_head", "embed_tokens")):
+            raise ValueError(f"target_modules: TRL does not sync an adapter on the head or the embeddings. {NCCL}.")
+        if self.data_parallel_size > 1 or any(_asks_for_data_parallelism(flag) for flag in self.vllm_args):
+            raise ValueError(
+                f"With data parallelism a load reaches only one of a server's engines. {NCCL}. Raise replicas instead."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.max_tokens >= self.context:
+            raise ValueError(f"max_tokens={self.max_tokens} leaves no room for a prompt in context={self.context}.")
+        if 0 < self.token_budget < self.context:
+            raise ValueError(f"token_budget must be 0 or at least context={self.context}, or long samples are dropped.")
+        if self.vllm_args and self.engine != "vllm":
+            raise ValueError("vllm_args needs engine=vllm.")
+        if self.reward != "boxed" and not self.reward.rpartition(":")[0].endswith(".py"):
+            raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {self.reward!r}.")
+        return self
+
+    @property
+    def model_source(self) -> str:
+        return str(toy.MODEL) if self.model == "toy" else self.model
+
+    @property
+    def dataset_source(self) -> str:
+        return str(toy.TRAIN) if self.dataset == "toy" else self.dataset
+
+
+def _asks_for_data_parallelism(argument: str) -> bool:
+    return argument.replace("_", "-").startswith(("--data-parallel", "-dp"))
+
+
+def load_recipe(source: str | Path = "laptop", **changes: Any) -> Recipe:
+    """A preset or a TOML file, with changes on top. A file builds on its `preset`, or on `laptop`."""
+    return resolve(source, changes)
+
+
+def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
+    preset, values = (str(source), {}) if source in PRESETS else _read(Path(source))
+    values |= _anchored(changes, Path.cwd())
+    if unknown := [key for key in values if key not in Recipe.model_fields]:
+        raise InputError(f"There is no recipe key {unknown[0]!r}.{_suggestion(unknown[0], list(Recipe.model_fields))}")
+    sizes = ON_A_CPU if preset == "laptop" and values.get("model", "toy") != "toy" else {}
+    try:
+        return Recipe(**(PRESETS[preset] | sizes | values))
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """`KEY=VALUE` from the command line. The value stays text, unless it is a TOML list."""
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise InputError(f"--set takes KEY=VALUE, not {setting!r}.")
+    try:
+        return key.strip(), tomllib.loads(f"v = {value}")["v"] if value.startswith("[") else value
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'--set {key}: a list is written ["a", "b"] or a,b ({error}).') from None
+
+
+def _read(path: Path) -> tuple[str, dict[str, Any]]:
+    if not path.is_file():
+        hint = _suggestion(str(path), list(PRESETS))
+        raise InputError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)}).{hint}")
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    preset = str(values.pop("preset", "laptop"))
+    if preset not in PRESETS:
+        raise InputError(f"{path}: there is no preset {preset!r}.{_suggestion(preset, list(PRESETS))}")
+    return preset, _anchored(values, path.parent)
+
+
+def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths among the values absolute, so that the recipe means the same from any directory."""
+    anchored = dict(values)
+    for key in ("model", "dataset", "reward"):
+        if isinstance(values.get(key), str | Path) and values[key] not in ("toy", "boxed", ""):
+            name, colon, function = str(values[key]).rpartition(":") if key == "reward" else (str(values[key]), "", "")
+            path = folder / Path(name).expanduser()
+            anchored[key] = f"{path.resolve()}{colon}{function}" if name and path.exists() else str(values[key])
+    return anchored
+
+
+def _suggestion(word: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    return f"{error['loc'][0]}={error['input']!r}: {message}." if error["loc"] else message

@@ -1,0 +1,140 @@
+"""Turns a recipe into the commands that a backend starts. Starts nothing itself."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..sync import lora_rank_limit, slots_needed
+from .recipe import Recipe
+
+PACKAGE = __name__.rsplit(".", 2)[0]  # `lorasync`, or the name of a copy
+TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
+VLLM_ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+
+# vLLM's CPU build: its smallest block is 32, and its LoRA layers have no float32.
+VLLM_CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--lora-dtype", "bfloat16", "--block-size", "32"]
+VLLM_CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    role: Literal["replica", "gateway", "proxy", "trainer"]
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    url: str | None = None
+
+
+@dataclass(frozen=True)
+class Vllm:
+    """The installation that `engine=vllm` starts."""
+
+    python: str = sys.executable
+    cpu_build: bool = False
+
+
+def flags(**values: object) -> list[str]:
+    """`max_loras=6` as `--max-loras 6`. True is a bare flag, and None or False none."""
+    words = []
+    for key, value in values.items():
+        if value is not None and value is not False:
+            words += ["--" + key.replace("_", "-")] + ([] if value is True else [str(value)])
+    return words
+
+
+def module(name: str) -> list[str]:
+    return [sys.executable, "-P", "-m", f"{PACKAGE}.{name}"]  # -P: files in the user's directory shadow nothing
+
+
+def replica_flags(recipe: Recipe, index: int) -> list[str]:
+    """What every replica is started with, whatever the engine and wherever it runs."""
+    slots = slots_needed(recipe.max_staleness)
+    return flags(
+        max_model_len=recipe.context,
+        logprobs_mode="processed_logprobs",
+        generation_config="vllm",
+        enable_lora=True,
+        max_lora_rank=lora_rank_limit(recipe.rank),
+        max_loras=slots,
+        # An evicted adapter is read again from a folder that TRL may have deleted, and that kills the engine.
+        max_cpu_loras=4 * slots,
+        # TRL 1.14.2 sends no seed, so replicas with one seed would return the same samples.
+        seed=recipe.seed * 64 + index,
+        enable_prompt_tokens_details=True,
+    )
+
+
+def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterator[int], vllm: Vllm) -> list[Service]:
+    """Each replica, and the gateway before it."""
+    services = []
+    for index in range(recipe.replicas):
+        port, gateway_port = next(ports), next(ports)
+        where = flags(model=recipe.model_source, served_model_name=recipe.model, host="127.0.0.1", port=port)
+        program, env = module("local.engine"), {}
+        if recipe.engine == "vllm":
+            own = VLLM_CPU_FLAGS if vllm.cpu_build else flags(gpu_memory_utilization=round(0.8 / recipe.replicas, 2))
+            program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server", *own]
+            env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+            env |= VLLM_CPU_ENV if vllm.cpu_build else {}
+        command = [*program, *where, *replica_flags(recipe, index), *recipe.vllm_args]
+        services.append(Service(f"replica-{index}", "replica", command, env | _threads(recipe), _url(port)))
+        gateway = flags(port=gateway_port, upstream=_url(port), token_env=TOKEN_ENV)
+        if recipe.bucket_lag_s:
+            gateway += flags(bucket=bucket, mirror=mirrors / str(index), lag_s=recipe.bucket_lag_s)
+        services.append(
+            Service(f"gateway-{index}", "gateway", module("local.gateway") + gateway, {}, _url(gateway_port))
+        )
+    return services
+
+
+def proxy_service(recipe: Recipe, replicas: Sequence[str], token_env: str | None, records: Path, port: int) -> Service:
+    command = module("proxy") + [word for url in replicas for word in ("--replica", url)]
+    command += flags(
+        port=port,
+        token_env=token_env,
+        sync="pause" if recipe.sync == "pause" else "overlap",
+        routing=recipe.routing,
+        retry_s=recipe.retry_s,
+        model=recipe.model,
+        max_staleness=recipe.max_staleness,
+        rank=recipe.rank,
+        records=records,
+    )
+    return Service("proxy", "proxy", command, {}, _url(port))
+
+
+def trainer_services(recipe: Recipe, out: Path, server: str | None, ports: Iterator[int]) -> list[Service]:
+    """One process a rank. Not `torchrun`, whose workers outlive it when it is killed."""
+    command = module("train.script") + flags(out=out, server=server)
+    if recipe.ranks == 1:
+        return [Service("trainer", "trainer", command, _threads(recipe))]
+    world = {"WORLD_SIZE": recipe.ranks, "LOCAL_WORLD_SIZE": recipe.ranks}
+    world_env = {k: str(v) for k, v in (world | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": next(ports)}).items()}
+    return [
+        Service(
+            f"trainer-{rank}" if rank else "trainer",
+            "trainer",
+            command,
+            _threads(recipe) | world_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(recipe.ranks)
+    ]
+
+
+def local_plan(recipe: Recipe, out: Path, mirrors: Path, ports: Iterator[int], vllm: Vllm) -> list[Service]:
+    replicas = replica_services(recipe, out, mirrors, ports, vllm)
+    gateways = [str(service.url) for service in replicas if service.role == "gateway"]
+    proxy = proxy_service(recipe, gateways, TOKEN_ENV, out, next(ports))
+    return [*replicas, proxy, *trainer_services(recipe, out, proxy.url, ports)]
+
+
+def _url(port: int) -> str:
+    return f"http://127.0.0.1:{port}"
+
+
+def _threads(recipe: Recipe) -> dict[str, str]:
+    # Left alone, every process takes all the cores, and their threads spend the time waiting for each other.
+    return {"OMP_NUM_THREADS": str(max(1, min(4, (os.cpu_count() or 1) // (recipe.replicas + recipe.ranks))))}
