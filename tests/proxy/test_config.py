@@ -1,0 +1,46 @@
+import pytest
+
+from lorasync.proxy import ProxyConfig
+
+
+@pytest.fixture(autouse=True)
+def hub_token(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hub-secret")
+
+
+@pytest.mark.parametrize(
+    ("url", "token"),
+    [
+        ("https://abc--8000.hf.jobs", "hub-secret"),
+        ("https://ABC--8000.HF.JOBS/", "hub-secret"),
+        ("http://abc--8000.hf.jobs", None),
+        ("https://abc.hf.jobs.example", None),
+        ("https://nothf.jobs", None),
+        ("https://a.example/abc.hf.jobs", None),
+        ("http://127.0.0.1:8000", None),
+    ],
+)
+def test_the_hub_token_is_for_jobs_alone(url, token):
+    assert ProxyConfig([url]).token_for(url) == token  # builds no connection
+
+
+def test_a_named_variable_goes_to_every_replica(monkeypatch):
+    monkeypatch.setenv("MINE", "own-secret\n")
+    assert ProxyConfig(["http://127.0.0.1:1"], token_env="MINE").token_for("http://127.0.0.1:1") == "own-secret"
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"replicas": []}, "At least one"),
+        ({"replicas": ["127.0.0.1:8000"]}, "a URL such as"),
+        ({"replicas": ["http://me:secret@127.0.0.1"]}, "no credentials"),
+        ({"replicas": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "twice"),
+        ({"token_env": "a-secret-typed-here"}, "not set"),
+        ({"poll_s": 0}, "poll_s"),
+    ],
+)
+def test_bad_settings_are_named_without_their_secrets(settings, complaint):
+    with pytest.raises(ValueError, match=complaint) as error:
+        ProxyConfig(**{"replicas": ["http://127.0.0.1:1"]} | settings)
+    assert "secret" not in str(error.value)

@@ -1,0 +1,112 @@
+import asyncio
+
+import pytest
+
+from lorasync.local.gateway import Fault
+from support.rig import eventually
+
+
+async def rollouts_open_on_both(rig, model):
+    for replica in rig.replicas:
+        replica.hold = True
+    rollouts = [asyncio.create_task(rig.rollout(model)) for _ in range(4)]
+    await eventually(lambda: [replica.open for replica in rig.replicas] == [2, 2])
+    return rollouts
+
+
+@pytest.mark.parametrize("how", ["dies", "hangs", "is stuck but healthy"])
+async def test_a_failed_replica_is_set_aside_and_its_rollouts_move(rig, how):
+    await rig.start()
+    await rig.load("v1")
+    rollouts = await rollouts_open_on_both(rig, "v1")
+    if how == "dies":
+        await rig.replicas[1].stop()
+    elif how == "hangs":
+        rig.gateways[1].faults = [Fault("hang")]
+    else:
+        rig.replicas[1].stuck = True
+    rig.replicas[0].hold = False
+    assert {(answer.status, answer.replica) for answer in await asyncio.gather(*rollouts)} == {(200, 0)}
+    await eventually(lambda: rig.events("down"))
+    assert (await rig.call("GET", "/health")).status == 200
+    assert (await rig.load("v2")).status == 200
+    assert await rig.servers_of("v2") == {0}
+
+
+async def test_a_long_silent_rollout_is_no_fault(rig):
+    await rig.start(stall_s=0.2)
+    rollouts = await rollouts_open_on_both(rig, "base")
+    await asyncio.sleep(0.8)
+    for replica in rig.replicas:
+        replica.hold = False
+    await asyncio.gather(*rollouts)
+    assert not rig.events("down") and not any(replica.aborted for replica in rig.replicas)
+
+
+async def test_a_hang_that_outlasts_its_version_is_served_from_a_live_one(rig):
+    await rig.start(grace_s=0.01, stall_s=3600, check_policy=False)
+    await rig.load("v1", effect=1.0)
+    rollouts = await rollouts_open_on_both(rig, "v1")
+    rig.replicas[0].hold = False
+    await rig.load("v2", effect=2.0)
+    await rig.unload("v1")
+    await rig.replicas[1].stop()
+    late = [answer for answer in await asyncio.gather(*rollouts) if answer.json["model"] == "v2"]
+    assert [(a.json["weights"], a.headers["X-Lorasync-Served-Model"]) for a in late] == [(2.0, "v2")] * 2
+    assert rig.proxy.records.counts["substituted", 0] == 2
+
+
+async def test_a_restarted_replica_gets_the_live_versions_only(rig):
+    await rig.start()
+    for name in ("v1", "v2"):
+        await rig.load(name)
+    await rig.replicas[1].stop()
+    await eventually(lambda: rig.events("down"))
+    await rig.load("v3")
+    await rig.unload("v1")
+    await rig.replicas[1].start()
+    await eventually(lambda: rig.serving("v2") == rig.serving("v3") == {0, 1})
+    assert set(rig.replicas[1].adapters) == {"v2", "v3"}
+
+
+async def test_a_restart_between_two_health_checks_is_noticed(rig):
+    await rig.start()
+    await rig.load("v1")
+    rig.replicas[1].adapters.clear()
+    await rig.servers_of("v1")
+    await eventually(lambda: "v1" in rig.replicas[1].adapters and rig.serving("v1") == {0, 1})
+
+
+async def test_a_stuck_engine_stays_out_until_it_makes_a_token(rig):
+    await rig.start(stall_s=0.2)
+    rig.replicas[1].stuck = True
+    await asyncio.gather(*(rig.rollout("base") for _ in range(4)))
+    await asyncio.sleep(0.3)
+    assert await rig.servers_of("base") == {0}
+    rig.replicas[1].stuck = False
+    await eventually(lambda: len(rig.proxy.fleet.up) == 2)
+
+
+async def test_a_replica_that_returns_with_other_flags_stays_out(rig):
+    await rig.start()
+    await rig.load("v1")
+    await rig.replicas[1].stop()
+    await eventually(lambda: rig.events("down"))
+    rig.replicas[1].settings["model"] = "other"
+    await rig.replicas[1].start()
+    await eventually(lambda: "serves other" in rig.proxy.fleet.replicas[1].why_down)
+    assert await rig.servers_of("v1") == {0}
+    assert (await rig.call("GET", "/health")).status == 200
+
+
+async def test_with_no_replica_left_it_answers_503_and_keeps_trying(rig):
+    await rig.start()
+    await rig.load("v1")
+    for replica in rig.replicas:
+        await replica.stop()
+    await eventually(lambda: not rig.proxy.fleet.up)
+    assert [(await rig.rollout(model)).status for model in ("v1", "base", "unheard-of")] == [503] * 3
+    load = asyncio.create_task(rig.load("v2"))
+    await rig.replicas[0].start()
+    assert (await load).status == 200
+    assert await rig.servers_of("v1") == {0}

@@ -1,0 +1,174 @@
+"""A replica with no model: vLLM's routes and their pitfalls, and replies that say which weights answered."""
+
+import asyncio
+import json
+from pathlib import Path
+
+from aiohttp import web
+
+
+def write_adapter(folder, effect=1.0, rank=1):
+    """`effect` stands for the weights: it shifts every log-probability."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank}))
+    (folder / "adapter_model.safetensors").write_text(json.dumps({"effect": effect}))
+    return str(folder)
+
+
+def error(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class FakeReplica:
+    def __init__(self, seed=0, **settings):
+        self.settings = {
+            "model": "base",
+            "version": "0.27.1",
+            "seed": seed,
+            "dtype": "torch.float32",
+            "logprobs_mode": "processed_logprobs",
+            "max_loras": 6,
+            "max_lora_rank": 1,
+            "block_size": 16,
+            "data_parallel_size": 1,
+            "hf_token": "hf_from_the_command_line",
+        } | settings
+        self.port = 0
+        self.calls = []  # (path with query, headers, body), health checks excepted
+        self.hold = False  # rollouts stay open, and tokens keep coming
+        self.stuck = False  # the engine does nothing, and /health stays 200
+        self.ignores_adapters = False
+        self.lora_routes = True
+        self.open = self.aborted = self.tokens = 0
+
+    async def start(self):
+        self.adapters, self.cache, self.paused = {}, {}, False
+        app = web.Application(client_max_size=64 << 20)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.001)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.alive = True
+        return self
+
+    async def stop(self):
+        if self.alive:
+            self.alive = False
+            await self._runner.cleanup()
+
+    def posts(self, prefix):
+        return [call for call in self.calls if call[0].startswith(prefix)]
+
+    async def _handle(self, request):
+        raw = await request.read()
+        if request.method == "GET":
+            return self._describe(request.path)
+        self.calls.append((request.raw_path, request.headers, raw))
+        body = json.loads(raw or "{}")
+        if request.path.endswith(("completions", "generate")):
+            return await self.complete(request, body)
+        while self.stuck:
+            await asyncio.sleep(0.01)
+        match request.path:
+            case "/v1/load_lora_adapter" if self.lora_routes:
+                return self._load(body["lora_name"], Path(body["lora_path"]))
+            case "/v1/unload_lora_adapter" if self.lora_routes:
+                known = self.adapters.pop(body["lora_name"], None)
+                return web.Response(text="Success") if known else error(404, "The lora adapter cannot be found.")
+            case "/pause" | "/resume":
+                self.paused = request.path == "/pause"
+                return web.json_response({})
+            case "/reset_prefix_cache":
+                success = not self.open or request.query.get("reset_running_requests") == "true"
+                if success:
+                    self.cache.clear()
+                return web.json_response({"success": success})
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+    def _describe(self, path):
+        s = self.settings
+        self.tokens += bool(self.open and not self.stuck and not self.paused)
+        match path:
+            case "/health" | "/openapi.json":
+                return web.json_response({})
+            case "/version":
+                return web.json_response({"version": s["version"]})
+            case "/is_paused":
+                return web.json_response({"is_paused": self.paused})
+            case "/server_info" if s.get("dev_mode", True):
+                config = {"model_config": s, "cache_config": s, "parallel_config": s}
+                config["lora_config"] = s if s.get("enable_lora", True) else None
+                kept = {k: v and {x: y for x, y in v.items() if x != "hf_token"} for k, v in config.items()}
+                return web.json_response({"vllm_config": kept | {"model_config": s}, "vllm_env": {"SECRET": "x"}})
+            case "/v1/models":
+                cards = [{"id": s["model"], "root": s["model"], "parent": None, "max_model_len": 4096}]
+                cards += [
+                    {"id": n, "root": p, "parent": "base", "max_model_len": None} for n, (p, _) in self.adapters.items()
+                ]
+                return web.json_response({"data": cards})
+            case "/metrics":
+                samples = {
+                    "num_requests_running": self.open,
+                    "num_requests_waiting": 0,
+                    "kv_cache_usage_perc": 0.25,
+                    "generation_tokens_total": self.tokens,
+                }
+                lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in samples.items()]
+                return web.Response(text="".join(lines) + 'vllm:cache_config_info{kv_cache_size_tokens="1000"} 1\n')
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+    def _load(self, name, folder):
+        if name in self.adapters:
+            return error(400, f"The lora adapter '{name}' has already been loaded.")
+        if not (folder / "adapter_config.json").exists():
+            return error(404, f"No adapter found for {folder}")
+        if (rank := json.loads((folder / "adapter_config.json").read_text())["r"]) > self.settings["max_lora_rank"]:
+            return error(500, f"LoRA rank {rank} is greater than max_lora_rank 1.")
+        if not (folder / "adapter_model.safetensors").exists():
+            return error(500, f"{folder} doesn't contain tensors")
+        try:
+            self.adapters[name] = (
+                str(folder),
+                json.loads((folder / "adapter_model.safetensors").read_text())["effect"],
+            )
+        except ValueError:
+            return error(500, "Error while deserializing header: incomplete metadata")
+        return web.Response(text="Success")
+
+    async def complete(self, request, body):
+        name = body.get("model") or self.settings["model"]
+        if name != self.settings["model"] and name not in self.adapters:
+            return error(404, f"The model `{name}` does not exist.")
+        if body.get("max_tokens", 1) > 4096:
+            return error(400, "This model's maximum context length is 4096 tokens.")
+        effect = self.adapters[name][1] if name in self.adapters and not self.ignores_adapters else 0
+        is_rollout = body.get("max_tokens") != 1
+        self.open += 1
+        try:
+            if body.get("stream"):
+                stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+                await stream.prepare(request)
+                await stream.write(b"data: first\n\n")
+            while self.stuck or self.paused or (self.hold and is_rollout):
+                self.cache.setdefault(name, effect)
+                await asyncio.sleep(0.01 if self.open < 100 else 0.2)
+        except asyncio.CancelledError:
+            self.aborted += 1
+            raise
+        finally:
+            self.open -= 1
+        self.tokens += 1
+        if body.get("stream"):
+            await stream.write(b"data: [DONE]\n\n")
+            return stream
+        return web.json_response(
+            {
+                "model": name,
+                "weights": effect,
+                "cache_from": self.cache.setdefault(name, effect),
+                "choices": [{"prompt_logprobs": [None, {"7": {"logprob": -2.0 + effect}}]}],
+                "usage": {"prompt_tokens": 40, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 32}},
+            }
+        )

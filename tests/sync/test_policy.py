@@ -1,0 +1,72 @@
+import pytest
+
+from lorasync.local.gateway import Fault
+from lorasync.sync.policy import Probe, judge
+from support.rig import eventually
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("sync", ["overlap", "pause"])
+async def test_a_replica_serving_the_base_model_is_named_and_gets_no_rollouts(rig, count, sync):
+    await rig.start(count, sync=sync)
+    rig.replicas[1].ignores_adapters = True
+    await rig.post("/pause?mode=keep")
+    assert (await rig.load("v1")).status == 200
+    await rig.post("/resume")
+    assert 1 not in await rig.servers_of("v1")
+    await eventually(lambda: rig.events("barred"))
+    (event,) = rig.events("barred")
+    assert event["replica"] == 1 and rig.gateways[1].url in event["message"]
+
+
+async def test_one_good_replica_outweighs_two_bad(rig):
+    await rig.start(3)
+    rig.replicas[0].ignores_adapters = rig.replicas[2].ignores_adapters = True
+    await rig.load("v1")
+    assert await rig.servers_of("v1") == {1}
+
+
+async def test_a_witness_that_comes_late_still_bars(rig):
+    await rig.start(grace_s=0.05)
+    rig.replicas[0].ignores_adapters = True
+    rig.late(1, 3600, miss_s=0)
+    await rig.load("v1")
+    rig.gateways[1].bucket.lag_s = 0
+    await eventually(lambda: rig.serving("v1") == {1})
+
+
+async def test_the_untrained_adapter_raises_no_alarm(rig):
+    await rig.start()
+    await rig.load("v1", effect=0.0)
+    assert await rig.servers_of("v1") == {0, 1}
+    assert not rig.events("barred", "warning")
+
+
+async def test_versions_that_never_have_an_effect_are_one_warning(rig):
+    await rig.start()
+    for version in range(8):
+        await rig.load(f"v{version}", effect=0.0)
+    assert len(rig.events("warning")) == 1 and not rig.events("barred")
+
+
+async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
+    await rig.start()
+    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=2, status=400)]
+    await rig.load("v1")
+    assert rig.serving("v1") == {0, 1}
+    assert "unchecked" in rig.events("warning")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("gaps", "verdicts"),
+    [
+        ((0, 0.5), {0: True}),
+        ((0, 0.05), {}),  # the witness may be showing rounding alone
+        ((0.02, 0.5), {0: False}),  # close to the base model, but not exactly it
+        ((0.45, 0.5), {}),
+        ((0,), {}),
+    ],
+)
+def test_only_an_exact_match_against_a_clear_witness_is_sure(gaps, verdicts):
+    probes = {index: Probe(gap, noise=0.08) for index, gap in enumerate(gaps)}
+    assert {index: verdict.sure for index, verdict in judge(probes).items()} == verdicts
