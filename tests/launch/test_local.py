@@ -1,0 +1,78 @@
+import json
+import signal
+from statistics import mean
+
+import pytest
+
+from lorasync.local import toy
+from lorasync.runfolder import read_rows
+from lorasync.train.data import load_problems
+from lorasync.train.evaluate import load_policy, pass_rates
+from support.commands import Command, run_arguments
+
+pytestmark = pytest.mark.slow
+
+AS_ON_MACOS = """
+import multiprocessing.queues, os
+def qsize(self):
+    raise NotImplementedError
+multiprocessing.queues.Queue.qsize = qsize
+open(os.path.join(os.path.dirname(__file__), f"patched-{os.getpid()}"), "w").close()
+"""
+
+
+def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
+    out = tmp_path / "a run; with $odd characters"
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_MACOS)
+    with Command(tmp_path / "log", *run_arguments(out), env={"PYTHONPATH": str(tmp_path)}) as command:
+        command.wait_until(lambda: "step  1/" in command.output, every=0.5)
+        assert (tmp_path / f"patched-{command.find('spawn_main').pid}").exists()
+        token = command.find("gateway").environ()["LORASYNC_GATEWAY_TOKEN"]
+        assert command.finish() == 0, command.output
+    assert "Adapter-only vLLM sync enabled" in command.output
+
+    rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")
+    assert [row["step"] for row in rows] == list(range(1, 61))
+    assert mean(row["reward"] for row in rows[-6:]) - mean(row["reward"] for row in rows[:6]) >= 0.3
+    assert rows[0]["kl"] < 1e-6  # trainer and replicas agree, although the trainer packs its rows
+    assert sum(event["event"] == "published" for event in events) >= 10
+    assert not [event for event in events if event["event"] in ("barred", "warning", "failed")]
+    assert {row["replica"] for row in read_rows(out / "routing.jsonl")} == {0, 1}
+    assert json.loads((out / "run.json").read_text())["versions"]["trl"] == "1.14.2"
+    assert not [file for file in out.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
+
+    problems = load_problems(toy.HELD_OUT)
+    before, after = (mean(pass_rates(*load_policy(toy.MODEL, a), problems)) for a in (None, out / "final-adapter"))
+    assert after > before + 0.2
+
+
+@pytest.mark.parametrize("victim", ["ctrl-c", "launcher", "lorasync.proxy"])
+def test_however_a_run_ends_no_process_is_left(tmp_path, victim):
+    with Command(tmp_path / "log", *run_arguments(tmp_path / "run", replicas=1)) as command:
+        command.wait_until(lambda: "step  1/" in command.output, every=0.2)
+        if victim == "ctrl-c":
+            command.process.send_signal(signal.SIGINT)
+            assert command.finish() == 130 and "Traceback" not in command.output
+        elif victim == "launcher":
+            command.process.kill()
+            assert command.finish() == -signal.SIGKILL
+        else:
+            command.find(victim).kill()
+            assert command.finish() == 1
+            assert "proxy was ended by signal 9" in command.output and "Proxy for 1 replicas" in command.output
+
+
+def test_a_childs_failure_is_reported_with_its_log(tmp_path):
+    with Command(tmp_path / "log", *run_arguments(tmp_path / "run", replicas=1, target_modules="nothing")) as command:
+        assert command.finish() == 1
+    assert "trainer exited with code 1" in command.output and "nothing" in command.output.partition("  | ")[2]
+
+
+def test_a_hub_model_trains_on_the_sanity_set(tmp_path, sanity_file):
+    out = tmp_path / "run"
+    arguments = run_arguments(out, model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=sanity_file, steps=2)
+    with Command(tmp_path / "log", *arguments) as command:
+        assert command.finish() == 0, command.output
+    counts = json.loads((out / "run.json").read_text())["problems"]
+    assert counts["too_long"] > 0 and sum(counts.values()) == 1460
+    assert [row["kl"] < 1e-6 for row in read_rows(out / "metrics.jsonl")] == [True, True]

@@ -1,0 +1,61 @@
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from lorasync.launch import load_recipe, replicas
+from lorasync.launch.services import TOKEN_ENV
+from lorasync.local import toy
+from lorasync.proxy import Proxy, ProxyConfig
+from lorasync.runfolder import is_complete, read_rows
+from support.adapters import random_adapter
+from support.commands import Command, run_arguments
+
+pytestmark = pytest.mark.vllm
+
+
+def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
+    out = tmp_path / "run"
+    settings = {"engine": "vllm", "steps": 24, "sync_every": 2, "accumulation": 4, "in_flight": 32, "queue_size": 16}
+    with Command(tmp_path / "log", *run_arguments(out, bucket_lag_s=0.3, **settings)) as command:
+        command.wait_until(lambda: len({row["replica"] for row in read_rows(out / "routing.jsonl")}) == 2, every=0.5)
+        command.wait_until(lambda: "step  3/" in command.output)
+        command.find("vllm.entrypoints", "--seed 1 ").kill()
+        assert command.finish() == 0, command.output
+    assert "replica-1 was ended by signal 9" in command.output and is_complete(out / "final-adapter")
+    rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")
+    assert len(rows) == 24 and rows[0]["kl"] < 1e-5
+    assert {event["replica"] for event in events if event["event"] == "down"} == {1}
+    assert not [event for event in events if event["event"] in ("barred", "failed")]
+    assert any(row["cached_tokens"] for row in read_rows(out / "routing.jsonl"))
+
+
+@pytest.fixture(scope="module")
+def two_replicas(tmp_path_factory):
+    with replicas(load_recipe(engine="vllm"), tmp_path_factory.mktemp("bucket")) as started:
+        yield started
+
+
+async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path):
+    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, sync="pause")) as proxy:
+        program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", str(Path(__file__).with_name("trl_1_20.py"))]
+        arguments = [toy.MODEL, toy.TRAIN, proxy.url, tmp_path / "run"]
+        with Command(tmp_path / "log", *arguments, program=program, env={"OMP_NUM_THREADS": "1"}) as command:
+            assert await asyncio.to_thread(command.finish) == 0, command.output
+    assert "/metrics" not in command.output  # it warns when it cannot size its concurrency from them
+    history = json.loads((tmp_path / "run/checkpoint-8/trainer_state.json").read_text())["log_history"]
+    assert len(history) == 8 and history[0]["sampling/sampling_logp_difference/mean"] < 1e-3
+    assert sum(event["event"] == "published" for event in proxy.records.events) == 9
+    assert all(proxy.records.counts["cached_tokens", replica] for replica in (0, 1))
+
+
+async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(two_replicas, tmp_path):
+    random_adapter(tmp_path, 1)
+    two_replicas.inject(1, {"kind": "base_model", "path": "/v1/completions"})
+    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV)) as proxy:
+        await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
+        version = await proxy.broadcast.load("sabotaged", str(tmp_path))
+        assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"]
+    two_replicas.inject(1)

@@ -1,0 +1,71 @@
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+from lorasync.train import reward
+from lorasync.train.reward import BoxedReward, is_correct, last_boxed
+
+
+@pytest.mark.parametrize(
+    ("text", "boxed"),
+    [
+        (r"\boxed{1} or \boxed{2}", "2"),
+        (r"\boxed{\frac{1}{2}}.", r"\frac{1}{2}"),
+        (r"\boxed{\left\{ 1 \right.}", r"\left\{ 1 \right."),
+        (r"\boxed{1} and then \boxed{2", None),
+        ("just 2", None),
+    ],
+)
+def test_the_last_box_is_the_answer(text, boxed):
+    assert last_boxed(text) == boxed
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        ("0.5", r"\frac{1}{2}", True),
+        (r"\sqrt{8}", r"2\sqrt{2}", True),
+        ("1+x", "x+1", True),
+        ("007", "7", True),
+        ("8", "7", False),
+        ("-7", "7", False),
+        ("(2,1)", "(1,2)", False),
+        ("", "7", False),
+        ("7\n\x00\ud800", "8", False),
+    ],
+)
+def test_answers_are_compared_as_mathematics(answer, gold, right):
+    assert is_correct(f"so \\boxed{{{answer}}}", gold) is right
+
+
+def test_a_completion_cut_off_by_the_limit_earns_nothing():
+    completions = [[{"role": "assistant", "content": r"\boxed{7}"}]] * 3
+    score = BoxedReward(max_tokens=3, eos_token_id=0)
+    assert score(completions, [[5, 0], [5, 5, 0], [5, 5, 5]], answer=["7"] * 3, prompts=None) == [1, 1, 0]
+
+
+def test_a_tower_of_powers_ends_off_the_main_thread_and_grading_goes_on(monkeypatch):
+    monkeypatch.setattr(reward, "CPU_LIMIT_S", 0.5)
+    monkeypatch.setattr(reward, "_grader", reward._Grader())
+    with ThreadPoolExecutor(2) as threads:
+        verdicts = list(threads.map(is_correct, [r"\boxed{9^{9^{9^9}}}", r"\boxed{2^3}"], ["8", "8"], timeout=120))
+    reward._grader.close()
+    assert verdicts == [False, True]
+
+
+def test_it_works_in_a_daemon_process_like_trls_worker():
+    with multiprocessing.get_context("spawn").Pool(1) as daemon:
+        assert daemon.apply(is_correct, (r"\boxed{1/2}", "0.5"))
+
+
+@pytest.mark.slow
+def test_every_sanity_answer_is_accepted_and_wrong_ones_are_not(sanity_rows):
+    answers = [row["answer"] for row in sanity_rows]
+    assert len(answers) == 1460
+    assert [gold for gold in answers if not is_correct(f"So \\boxed{{{gold}}}.", gold)] == []
+    assert [gold for gold in answers if not reward._grader.equivalent(gold, gold)] == []  # not by text alone
+    assert [gold for gold in answers if is_correct(f"\\boxed{{{gold}}}, no: \\boxed{{987654}}", gold)] == []
+    others = pairwise(answers)
+    assert [(a, b) for a, b in others if a != b and is_correct(f"\\boxed{{{a}}}", b)] == []
