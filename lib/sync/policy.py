@@ -1,19 +1,24 @@
 """The policy check: does a replica really apply the adapter that it says it loaded?
 
-Each replica scores one fixed text with the adapter and without. The gap between the two is the adapter's effect there.
+Each replica predicts the next token of a few fixed texts, with the adapter and without. The gap between the two is
+the adapter's effect there. Scoring a whole text with `prompt_logprobs` would take one request, but when that shares a
+batch on a server with LoRA enabled, it kills the engine of vLLM 0.27.1's CPU build. So the check asks only for what a
+rollout does.
 """
 
 import asyncio
-from collections.abc import Hashable, Mapping
+import secrets
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from .replica import Replica, Trouble
+from .replica import Replica
 
 K = TypeVar("K", bound=Hashable)
 
-TEXT = "What is 478+365? 8+5=13, 7+6+1=14, so \\boxed{843}. Hence the answer follows."
+TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
+TOP_TOKENS = 5
 TIMEOUT_S = 5.0
 
 # A gap below this may be rounding that depends on the batch, and is no evidence of an adapter. See docs/benchmarks.md.
@@ -22,7 +27,7 @@ NOISE_16_BIT = 0.08
 
 
 class Probe(NamedTuple):
-    gap: float  # mean absolute difference of the log-probabilities, in nats a token
+    gap: float  # mean absolute difference of the log-probabilities, in nats
     noise: float
 
 
@@ -31,12 +36,12 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class _Logprob(msgspec.Struct):
-    logprob: float
+class _Logprobs(msgspec.Struct):
+    top_logprobs: tuple[dict[str, float]]
 
 
 class _Choice(msgspec.Struct):
-    prompt_logprobs: list[dict[str, _Logprob] | None]
+    logprobs: _Logprobs
 
 
 class _Scored(msgspec.Struct):
@@ -49,16 +54,27 @@ def noise_floor(dtype: str) -> float:
 
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     # Sent together, the two tend to share a batch and so its rounding.
-    adapted, base = await asyncio.gather(_score(replica, name), _score(replica, next(iter(replica.listed))))
-    if not base or len(adapted) != len(base):
-        raise Trouble("it returned no prompt log-probabilities")
-    return Probe(sum(abs(a - b) for a, b in zip(adapted, base, strict=True)) / len(base), noise_floor(dtype))
+    models = (name, next(iter(replica.listed)))
+    scores = await asyncio.gather(*(_score(replica, model, text) for text in TEXTS for model in models))
+    return Probe(gap(scores[::2], scores[1::2]), noise_floor(dtype))
 
 
-async def _score(replica: Replica, model: str) -> list[float]:
-    body = {"model": model, "prompt": TEXT, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+def gap(adapted: Sequence[Sequence[float]], base: Sequence[Sequence[float]]) -> float:
+    """Compares the likeliest tokens by rank, which needs no agreement on which tokens they are."""
+    pairs = [pair for rows in zip(adapted, base, strict=True) for pair in zip(*map(_falling, rows), strict=False)]
+    return sum(abs(a - b) for a, b in pairs) / max(len(pairs), 1)
+
+
+def _falling(values: Sequence[float]) -> list[float]:
+    return sorted(values, reverse=True)
+
+
+async def _score(replica: Replica, model: str, text: str) -> list[float]:
+    body = {"model": model, "prompt": text, "max_tokens": 1, "temperature": 0, "logprobs": TOP_TOKENS}
+    # A cache hit would round differently, so there is none. Token ids keep two tokens with one spelling apart.
+    body |= {"cache_salt": secrets.token_hex(8), "return_tokens_as_token_ids": True}
     (choice,) = (await replica.json("POST", "/v1/completions", _Scored, body, TIMEOUT_S)).choices
-    return [next(iter(position.values())).logprob for position in choice.prompt_logprobs if position]
+    return list(choice.logprobs.top_logprobs[0].values())
 
 
 def judge(probes: Mapping[K, Probe]) -> dict[K, Verdict]:
@@ -69,9 +85,9 @@ def judge(probes: Mapping[K, Probe]) -> dict[K, Verdict]:
     effect = probes[witness].gap
     elsewhere = f"while on {witness} it moves log-probabilities by {effect:.2g}"
     verdicts = {}
-    for key, (gap, noise) in probes.items():
-        if gap == 0:
+    for key, (own, noise) in probes.items():
+        if own == 0:
             verdicts[key] = Verdict(True, f"answers exactly as the base model, {elsewhere}")
-        elif effect - gap > max(effect / 2, noise):
-            verdicts[key] = Verdict(False, f"differs from the base model by only {gap:.2g}, {elsewhere}")
+        elif effect - own > max(effect / 2, noise):
+            verdicts[key] = Verdict(False, f"differs from the base model by only {own:.2g}, {elsewhere}")
     return verdicts

@@ -13,19 +13,16 @@ from support.adapters import random_adapter
 from support.results import save
 
 MODELS = {"toy": str(toy.MODEL), "SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-SCALES = (0, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2)  # the standard deviation of B, at rank 1 and alpha 2
+SCALES = (0, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # the standard deviation of B, at rank 1 and alpha 2
 
 
 def score(engine, adapter, rng):
     """The probe's log-probabilities, in a batch with some other traffic."""
-    probe = Request(engine.tokenizer.encode(policy.TEXT), Sampling(1, prompt_logprobs=True), adapter)
+    settings = Sampling(1, temperature=0, logprobs=policy.TOP_TOKENS)
+    probes = [Request(engine.tokenizer.encode(text), settings, adapter, str(rng.random())) for text in policy.TEXTS]
     others = [Request(rng.choices(range(200), k=rng.randint(1, 30)), Sampling(1)) for _ in range(rng.randint(0, 5))]
-    engine.generate(*others, probe)
-    return [logprob for logprob, _ in probe.prompt_logprobs]
-
-
-def gap(first, second):
-    return mean(abs(a - b) for a, b in zip(first, second, strict=True))
+    engine.generate(*others, *probes)
+    return [list(probe.logprobs[0].values()) for probe in probes]
 
 
 def measure(model, folder):
@@ -34,9 +31,9 @@ def measure(model, folder):
     rows = []
     for scale in SCALES:
         random_adapter(folder, 0, scale=scale, model=model)
-        true_gap = gap(score(exact, exact.load("a", str(folder)), rng), score(exact, None, rng))
+        true_gap = policy.gap(score(exact, exact.load("a", str(folder)), rng), score(exact, None, rng))
         adapter = half.load("a", str(folder))
-        gaps = [gap(score(half, adapter, rng), score(half, None, rng)) for _ in range(6 if scale else 30)]
+        gaps = [policy.gap(score(half, adapter, rng), score(half, None, rng)) for _ in range(6 if scale else 30)]
         seen = {"smallest": min(gaps), "median": median(gaps), "largest": max(gaps), "float32": true_gap}
         rows.append({"scale": scale, **{key: float(f"{value:.2g}") for key, value in seen.items()}})
         rows[-1] |= {"exactly_zero": mean(g == 0 for g in gaps), "witness": mean(g > policy.NOISE_16_BIT for g in gaps)}

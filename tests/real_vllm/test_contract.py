@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lorasync.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
+from lorasync.sync.policy import NOISE_FLOAT32
 from support.adapters import logprobs_of, random_adapter, toy_prompts
 from support.rig import Answer
 
@@ -219,6 +220,20 @@ async def test_chat_and_streams(server):
 async def test_bad_requests_are_400(server, fields):
     answer = await server.complete(**fields)
     assert answer.status == 400 and answer.json["error"]["message"]
+
+
+async def test_the_policy_check_is_safe_beside_running_rollouts(server, tmp_path):
+    random_adapter(tmp_path / "trained", 1)
+    random_adapter(tmp_path / "untrained", 1, scale=0)
+    async with Proxy(ProxyConfig([server.url])) as proxy:
+        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        await proxy.broadcast.load(first := next(NAMES), str(tmp_path / "trained"))
+        running = asyncio.gather(*(server.complete(first, **LONG) for _ in range(3)))
+        await server.until_running(3)
+        await proxy.broadcast.load(next(NAMES), str(tmp_path / "untrained"))
+        assert [answer.status for answer in await running] == [200] * 3
+    trained, untrained = (event["gap"] for event in proxy.records.events if event["event"] == "serving")
+    assert untrained < NOISE_FLOAT32 < trained
 
 
 async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tmp_path):

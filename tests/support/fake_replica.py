@@ -168,7 +168,7 @@ class FakeReplica:
                 "model": name,
                 "weights": effect,
                 "cache_from": self.cache.setdefault(name, effect),
-                "choices": [{"prompt_logprobs": [None, {"7": {"logprob": -2.0 + effect}}]}],
+                "choices": [{"logprobs": {"top_logprobs": [{"token_id:7": -2.0 + effect}]}}],
                 "usage": {"prompt_tokens": 40, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 32}},
             }
         )

@@ -51,7 +51,7 @@ async def test_versions_that_never_have_an_effect_are_one_warning(rig):
 
 async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
     await rig.start()
-    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=2, status=400)]
+    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=6, status=400)]
     await rig.load("v1")
     assert rig.serving("v1") == {0, 1}
     assert "unchecked" in rig.events("warning")[0]["message"]
