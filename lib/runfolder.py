@@ -12,6 +12,7 @@ RUN = "run.json"
 PROBLEMS = "problems.jsonl"
 REWARD = "reward.py"
 METRICS = "metrics.jsonl"
+MODEL = "model"  # a copy of a model that is not on the Hub, made for Jobs
 FINAL = "final-adapter"
 MANIFEST = "complete.json"
 

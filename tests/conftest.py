@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import os
 from pathlib import Path
@@ -6,7 +8,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support import ROOT
+from support.commands import Command
 from support.rig import Rig
+from support.stand_in_hub import StandInHub
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -32,3 +36,19 @@ def sanity_file():
 @pytest.fixture(scope="session")
 def sanity_rows(sanity_file):
     return [json.loads(line) for line in sanity_file.read_text().split("\n") if line]
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with StandInHub(tmp_path / "hub") as hub:
+        yield hub
+
+
+@pytest.fixture
+def lorasync(hub, tmp_path):
+    """Starts the command against the stand-in."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            Command(tmp_path / f"log-{next(numbers)}", *arguments, **{"env": hub.env, "cwd": tmp_path} | options)
+        )

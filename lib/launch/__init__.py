@@ -1,7 +1,22 @@
 """Recipes, plans and the backends that start them."""
 
-from .api import plan, run
-from .local import replicas, start
+from .api import doctor, download, logs, run, status, stop
+from .fleet import replicas
+from .local import start
+from .planning import describe, plan
 from .recipe import Recipe, load_recipe
 
-__all__ = ["Recipe", "load_recipe", "plan", "replicas", "run", "start"]
+__all__ = [
+    "Recipe",
+    "describe",
+    "doctor",
+    "download",
+    "load_recipe",
+    "logs",
+    "plan",
+    "replicas",
+    "run",
+    "start",
+    "status",
+    "stop",
+]

@@ -1,37 +1,34 @@
-"""The process backend: a whole run, or just its replicas, on this machine."""
+"""The process backend: a run on this machine."""
 
 import contextlib
 import fcntl
-import json
 import os
 import secrets
-import subprocess
-import sys
+import socket
 import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import runfolder
 from ..errors import InputError, RunError
-from .prepare import begin_attempt, prepare
+from ..proxy import ProxyConfig
+from .fleet import find_vllm
+from .prepare import Say, begin_attempt, prepare
 from .processes import Processes, free_ports
 from .recipe import Recipe
-from .services import TOKEN_ENV, Vllm, local_plan, replica_services
+from .services import TOKEN_ENV, Folders, Vllm, local_plan
 
 SYNC_ENABLED = "Adapter-only vLLM sync enabled"
-VLLM_PYTHON_ENV = "LORASYNC_VLLM_PYTHON"
-
-Say = Callable[[str], object]
+LOCK = ".lock"
 
 
 class LocalRun:
     """A run in progress. Iterating gives each step's metrics and ends with the training."""
 
-    def __init__(self, out: Path, processes: Processes, say: Say) -> None:
-        self.out, self.processes, self._say = out, processes, say
+    def __init__(self, records: Path, processes: Processes, say: Say) -> None:
+        self._records, self.processes, self._say = records, processes, say
         self._step = 0
         self._training = False
         self._proxy_lines = 0
@@ -41,7 +38,7 @@ class LocalRun:
             over = self._check_processes()
             self._pass_on_logs()
             if self._training:  # until then, the file may be an earlier attempt's
-                for row in runfolder.read_rows(self.out / runfolder.METRICS):
+                for row in runfolder.read_rows(self._records / runfolder.METRICS):
                     if row["step"] > self._step:
                         self._step = row["step"]
                         yield row
@@ -77,8 +74,8 @@ class LocalRun:
             self._say(f"{SYNC_ENABLED}.")
         lines = self.processes.log("proxy").split("\n")[:-1]
         for line in lines[self._proxy_lines :]:
-            # Replicas that are still starting are no news.
-            if " WARNING " in line and (self._step or "is not in use" not in line):
+            # That our own replicas are still starting is no news.
+            if " WARNING " in line and (self._step or "is not in use" not in line or not self._has_a_replica()):
                 self._say("Warning: " + line.partition(" WARNING ")[2])
         self._proxy_lines = len(lines)
 
@@ -86,94 +83,53 @@ class LocalRun:
 @contextlib.contextmanager
 def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRun]:
     """Start or resume a run. Leaving the block ends every process, whatever the reason."""
-    out = Path(out).resolve()
-    vllm = find_vllm(recipe)
-    problems = prepare(recipe, out)["problems"]
+    if recipe.backend != "local":
+        raise InputError("`start` runs on this machine, and this recipe has backend=jobs. Use `run`.")
+    out, vllm = Path(out).resolve(), find_vllm(recipe)
+    if recipe.replica_urls:
+        try:
+            ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)
+        except ValueError as error:
+            raise InputError(f"replica_urls, replica_token_env: {error}") from None
+    prepare(recipe, out, say)
     with _only_user_of(out), tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors:
-        say(f"{problems['kept']:,} problems; {problems['too_long']:,} left out as too long for the context.")
-        if checkpoint := runfolder.last_checkpoint(out):
-            say(f"Resuming from {checkpoint.name}.")
-        begin_attempt(out)
-        with Processes(out / "logs", {TOKEN_ENV: secrets.token_urlsafe()}) as processes:
-            for service in local_plan(recipe, out, Path(mirrors), free_ports(), vllm):
-                processes.start(service)
-            yield LocalRun(out, processes, say)
-
-
-class LocalReplicas:
-    """Replicas behind their gateways, with no trainer or proxy: for experiments, and for a script of your own."""
-
-    def __init__(self, processes: Processes, token: str) -> None:
-        self.processes, self._token = processes, token
-        services = processes.services.values()
-        self.urls = [str(service.url) for service in services if service.role == "replica"]
-        self.gateways = [str(service.url) for service in services if service.role == "gateway"]
-
-    def kill(self, index: int) -> None:
-        self.processes.stop(f"replica-{index}")
-
-    def restart(self, index: int) -> None:
-        """Start a killed replica again, empty, on the same port. Does not wait for it."""
-        self.processes.start(self.processes.services[f"replica-{index}"])
-
-    def inject(self, index: int, *faults: dict[str, Any]) -> None:
-        """Replace the faults of one gateway. See `local.gateway.Fault`."""
-        self._open(f"{self.gateways[index]}/_faults", json.dumps(faults).encode())
-
-    def wait(self, timeout_s: float = 600) -> None:
-        deadline = time.monotonic() + timeout_s
-        for url in self.gateways:
-            while True:
-                if ended := self.processes.collect_ended():
-                    raise RunError("\n".join(self.processes.obituary(name, code) for name, code in ended.items()))
-                if time.monotonic() > deadline:
-                    raise RunError(f"The replicas did not start in {timeout_s:g} s. See {self.processes.logs}.")
-                with contextlib.suppress(OSError):
-                    self._open(f"{url}/health")
-                    break
-                time.sleep(0.2)
-
-    def _open(self, url: str, data: bytes | None = None) -> None:
-        request = urllib.request.Request(url, data, {"Authorization": f"Bearer {self._token}"})
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).close()
+        folders = Folders(out, out, Path(mirrors), begin_attempt(out, say))
+        with start_processes(recipe, folders, vllm, say) as running:
+            yield running
 
 
 @contextlib.contextmanager
-def replicas(recipe: Recipe, bucket: str | Path) -> Iterator[LocalReplicas]:
-    """Start the recipe's replicas and wait for them. The gateways' token is in the variable that TOKEN_ENV names."""
-    bucket, vllm = Path(bucket).resolve(), find_vllm(recipe)
-    token = os.environ.setdefault(TOKEN_ENV, secrets.token_urlsafe())
-    with tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors, Processes(bucket / "logs") as processes:
-        for service in replica_services(recipe, bucket, Path(mirrors), free_ports(), vllm):
+def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> Iterator[LocalRun]:
+    with Processes(folders.records / "logs", {TOKEN_ENV: secrets.token_urlsafe()}) as processes:
+        for service in local_plan(recipe, folders, free_ports(), vllm):
             processes.start(service)
-        started = LocalReplicas(processes, token)
-        started.wait()
-        yield started
+        yield LocalRun(folders.records, processes, say)
 
 
-def find_vllm(recipe: Recipe) -> Vllm:
-    if recipe.engine != "vllm":
-        return Vllm()
-    python = os.environ.get(VLLM_PYTHON_ENV, sys.executable)
-    # Importing vLLM takes many seconds. Its CPU build goes with torch's, which has no CUDA or ROCm.
-    ask = (
-        "import importlib.util as u, torch; assert u.find_spec('vllm'); print(torch.version.cuda or torch.version.hip)"
-    )
-    try:
-        found = subprocess.run([python, "-P", "-c", ask], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        raise InputError(
-            f"engine=vllm, but {python} has no vLLM. Install the [gpu] extra, or set {VLLM_PYTHON_ENV} to the Python "
-            "of an environment that has it."
-        ) from None
-    return Vllm(python, cpu_build=found.stdout.strip() == "None")
+def launcher_of(out: Path) -> int | None:
+    """The process id of the launcher that is using this folder, if one is."""
+    with contextlib.suppress(FileNotFoundError), (out / LOCK).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            host, _, pid = lock.read().partition(" ")
+            return int(pid) if host == socket.gethostname() else None  # the folder may be a shared one
+    return None
+
+
+def progress_line(row: dict[str, Any], steps: int) -> str:
+    figures = {"reward": "reward", "staleness": "sample/staleness_mean", "seconds": "perf/step_s"}
+    shown = "".join(f"  {label} {row[key]:.2f}" for label, key in figures.items() if row.get(key) is not None)
+    return f"step {row['step']:>{len(str(steps))}}/{steps}{shown}"
 
 
 @contextlib.contextmanager
 def _only_user_of(out: Path) -> Iterator[None]:
-    with (out / ".lock").open("w") as lock:
+    with (out / LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another run is using {out}.") from None
+        lock.truncate(0)
+        print(socket.gethostname(), os.getpid(), file=lock, flush=True)
         yield

@@ -5,6 +5,7 @@ import platform
 import random
 import shutil
 import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,18 @@ from ..train.user_reward import FileReward
 from .recipe import Recipe
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
+MAY_CHANGE_ON_RESUME = {"max_cost_usd", "scheduling_timeout_s", "replica_urls", "replica_token_env"}
+
+Say = Callable[[str], object]
 
 
 def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> None:
-    old, new = Recipe(**stored).model_dump(), recipe.model_dump()
+    old, new = Recipe(**stored).model_dump(), recipe.model_dump(exclude=MAY_CHANGE_ON_RESUME)
     if changes := [f"  {key}: was {old[key]!r}, now {new[key]!r}" for key in new if old[key] != new[key]]:
         raise InputError("\n".join([f"{where} holds a run with another recipe:", *changes, "Choose another --out."]))
 
 
-def prepare(recipe: Recipe, out: Path) -> dict[str, Any]:
+def prepare(recipe: Recipe, out: Path, say: Say = print) -> dict[str, Any]:
     """Start a run folder, or check that the one there belongs to this recipe. Returns its run.json."""
     if (out / runfolder.RUN).exists():
         run = runfolder.read_run(out)
@@ -38,6 +42,7 @@ def prepare(recipe: Recipe, out: Path) -> dict[str, Any]:
     random.Random(recipe.seed).shuffle(kept)  # TRL reads its data set in order
     if recipe.reward != "boxed":
         _try_reward(recipe.reward, kept[0], tokenizer)
+    say(f"{len(kept):,} problems; {len(problems) - len(kept):,} left out as too long for the context.")
 
     out.mkdir(parents=True, exist_ok=True)
     save_problems(kept, out / runfolder.PROBLEMS)
@@ -54,13 +59,15 @@ def prepare(recipe: Recipe, out: Path) -> dict[str, Any]:
     return run
 
 
-def begin_attempt(out: Path) -> int:
-    """Note in run.json that training starts, here. Returns which attempt this is, from 1."""
+def begin_attempt(out: Path, say: Say) -> Path | None:
+    """Note in run.json that training starts, here. Returns the checkpoint to resume from."""
     run = runfolder.read_run(out) | environment()
     checkpoint = runfolder.last_checkpoint(out)
+    if checkpoint:
+        say(f"Resuming from {checkpoint.name}.")
     run["attempts"].append({"started": round(time.time(), 3), "resumed_from": checkpoint and checkpoint.name})
     runfolder.write_json(out / runfolder.RUN, run)
-    return len(run["attempts"])
+    return checkpoint
 
 
 def environment() -> dict[str, Any]:

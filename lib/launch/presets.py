@@ -13,4 +13,65 @@ ON_A_CPU: dict[str, Any] = {
     "queue_size": 8,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {"laptop": {}}
+# The five runs of huggingface.co/blog/asyncgrpo-lora-hfjobs, each as a change to the one before.
+# expected_step_s is the published step plus a quarter of the published sync. Runs 3 and 4 report no step, so theirs is
+# run 5's plus run 3's wait for rollouts; run 2 reports no sync, so its is run 1's.
+_RUN1: dict[str, Any] = {
+    "backend": "jobs",
+    "engine": "vllm",
+    "device": "cuda",
+    "model": "Qwen/Qwen2.5-Math-1.5B",
+    "dataset": "sail/Sanity-Test-R1D-1.5B",
+    "steps": 500,
+    "rank": 1,
+    "alpha": 2,
+    "learning_rate": 4e-5,
+    "adam_beta2": 0.95,
+    "group_size": 8,
+    "max_tokens": 3000,
+    "context": 4096,
+    "max_staleness": 4,
+    "sync_every": 4,
+    "sync": "pause",
+    "routing": "published",
+    "retry_s": 2.0,
+    "checkpoint_every": 50,
+    "ranks": 2,
+    "micro_batch": 1,
+    "accumulation": 64,
+    "token_budget": 0,
+    "gradient_checkpointing": True,
+    "reshard_after_forward": True,
+    "replicas": 2,
+    "in_flight": 128,
+    "queue_size": 512,
+    "trainer_flavor": "h200x2",
+    "replica_flavor": "h200",
+    "expected_step_s": 22.9 + 8.5 / 4,
+    "max_cost_usd": 100,
+}
+_RUN2 = _RUN1 | {"token_budget": 16_384, "accumulation": 6, "expected_step_s": 5.9 + 8.5 / 4, "max_cost_usd": 40}
+_RUN3 = _RUN2 | {"gradient_checkpointing": False, "expected_step_s": 5.4 + 7.6 / 4}
+_RUN4 = _RUN3 | {"replicas": 3, "retry_s": 0.5, "reshard_after_forward": False, "expected_step_s": 5.4 + 5.8 / 4}
+_RUN4["max_cost_usd"] = 45
+_RUN5 = _RUN4 | {"in_flight": 384, "queue_size": 768, "expected_step_s": 4.8 + 6.2 / 4}
+
+PUBLISHED = {"run1": _RUN1, "run2": _RUN2, "run3": _RUN3, "run4": _RUN4, "run5": _RUN5}
+
+# The cheapest run that still shards over two GPUs, syncs a trained adapter and saves checkpoints. Its pace is a guess.
+_SMOKE = _RUN5 | {
+    "steps": 6,
+    "checkpoint_every": 3,
+    "trainer_flavor": "a10g-largex2",
+    "replica_flavor": "l4x1",
+    "replicas": 2,
+    "token_budget": 4096,
+    "accumulation": 4,
+    "gradient_checkpointing": True,
+    "in_flight": 64,
+    "queue_size": 64,
+    "expected_step_s": 40,
+    "max_cost_usd": 4,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {"laptop": {}, "smoke": _SMOKE, **PUBLISHED}

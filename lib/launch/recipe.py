@@ -72,6 +72,24 @@ class Recipe(BaseModel):
     retry_s: Positive = 0.25
     bucket_lag_s: float = Field(0.0, ge=0, le=120)
 
+    # Where it runs
+    backend: Literal["local", "jobs"] = "local"
+    device: Literal["cpu", "cuda"] = "cpu"
+    replica_urls: Names = []
+    replica_token_env: str = ""
+    trackio: str = ""
+
+    # On Hugging Face Jobs
+    trainer_flavor: Text = "h200x2"
+    replica_flavor: Text = "h200"
+    reshard_after_forward: bool = False
+    namespace: str = Field("", pattern=r"^[\w.-]*$")
+    bucket: str = Field("lorasync", pattern=r"^\w[\w.-]*$")
+    max_cost_usd: Positive = 5.0
+    expected_step_s: Positive = 30.0
+    scheduling_timeout_s: int = Field(900, ge=5, le=43_200)
+    poll_s: float = Field(10.0, gt=0, le=60)
+
     @model_validator(mode="after")
     def _keeps_adapter_only_sync(self) -> Self:
         if self.use_dora:
@@ -96,6 +114,16 @@ class Recipe(BaseModel):
             raise ValueError("vllm_args needs engine=vllm.")
         if self.reward != "boxed" and not self.reward.rpartition(":")[0].endswith(".py"):
             raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {self.reward!r}.")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_backend(self) -> Self:
+        if self.backend == "jobs" and (self.engine != "vllm" or self.replica_urls):
+            raise ValueError("backend=jobs starts its own vLLM replicas: it needs engine=vllm and no replica_urls.")
+        if self.bucket_lag_s and (self.backend == "jobs" or self.replica_urls):
+            raise ValueError("bucket_lag_s delays only replicas that are started on this machine.")
+        if self.backend == "jobs" and self.trackio == "local":
+            raise ValueError("A Job's disk is lost when it ends: set trackio to a Space, as in USER/SPACE.")
         return self
 
     @property

@@ -36,6 +36,15 @@ class Vllm:
     cpu_build: bool = False
 
 
+@dataclass(frozen=True)
+class Folders:
+    out: Path  # the run folder, which the replicas see
+    records: Path  # what is written all the time. On Jobs that is a local disk, and elsewhere the run folder
+    mirrors: Path
+    checkpoint: Path | None = None
+    accelerate_config: Path | None = None
+
+
 def flags(**values: object) -> list[str]:
     """`max_loras=6` as `--max-loras 6`. True is a bare flag, and None or False none."""
     words = []
@@ -65,6 +74,12 @@ def replica_flags(recipe: Recipe, index: int) -> list[str]:
         seed=recipe.seed * 64 + index,
         enable_prompt_tokens_details=True,
     )
+
+
+def vllm_serve(recipe: Recipe, index: int, model: str, **where: object) -> list[str]:
+    """A replica on a GPU of its own."""
+    gpu = flags(served_model_name=recipe.model, **where, dtype="bfloat16", gpu_memory_utilization=0.85)
+    return ["vllm", "serve", model, *gpu, *replica_flags(recipe, index), *recipe.vllm_args]
 
 
 def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterator[int], vllm: Vllm) -> list[Service]:
@@ -97,6 +112,7 @@ def proxy_service(recipe: Recipe, replicas: Sequence[str], token_env: str | None
         token_env=token_env,
         sync="pause" if recipe.sync == "pause" else "overlap",
         routing=recipe.routing,
+        imbalance=recipe.group_size,  # any less would split groups as a matter of course
         retry_s=recipe.retry_s,
         model=recipe.model,
         max_staleness=recipe.max_staleness,
@@ -106,29 +122,31 @@ def proxy_service(recipe: Recipe, replicas: Sequence[str], token_env: str | None
     return Service("proxy", "proxy", command, {}, _url(port))
 
 
-def trainer_services(recipe: Recipe, out: Path, server: str | None, ports: Iterator[int]) -> list[Service]:
-    """One process a rank. Not `torchrun`, whose workers outlive it when it is killed."""
-    command = module("train.script") + flags(out=out, server=server)
-    if recipe.ranks == 1:
-        return [Service("trainer", "trainer", command, _threads(recipe))]
-    world = {"WORLD_SIZE": recipe.ranks, "LOCAL_WORLD_SIZE": recipe.ranks}
-    world_env = {k: str(v) for k, v in (world | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": next(ports)}).items()}
-    return [
-        Service(
-            f"trainer-{rank}" if rank else "trainer",
-            "trainer",
-            command,
-            _threads(recipe) | world_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-        )
-        for rank in range(recipe.ranks)
-    ]
+def trainer_services(recipe: Recipe, folders: Folders, server: str | None, ports: Iterator[int]) -> list[Service]:
+    arguments = flags(out=folders.out, records=folders.records, server=server, resume=folders.checkpoint)
+    if folders.accelerate_config:
+        launch = flags(config_file=folders.accelerate_config, main_process_port=next(ports), module=True)
+        command = [sys.executable, "-m", "accelerate.commands.launch", *launch, f"{PACKAGE}.train.script", *arguments]
+        return [Service("trainer", "trainer", command)]
+    # One process a rank. Not `torchrun`, whose workers outlive it when it is killed.
+    size = str(recipe.ranks)
+    world = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(next(ports))}
+    services = []
+    for rank in range(recipe.ranks):
+        env = world | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if recipe.ranks > 1 else {}
+        name = f"trainer-{rank}" if rank else "trainer"
+        services.append(Service(name, "trainer", module("train.script") + arguments, _threads(recipe) | env))
+    return services
 
 
-def local_plan(recipe: Recipe, out: Path, mirrors: Path, ports: Iterator[int], vllm: Vllm) -> list[Service]:
-    replicas = replica_services(recipe, out, mirrors, ports, vllm)
-    gateways = [str(service.url) for service in replicas if service.role == "gateway"]
-    proxy = proxy_service(recipe, gateways, TOKEN_ENV, out, next(ports))
-    return [*replicas, proxy, *trainer_services(recipe, out, proxy.url, ports)]
+def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vllm) -> list[Service]:
+    """Everything that runs on the trainer's machine: with `replica_urls`, only the proxy and the trainer."""
+    replicas, urls, token_env = [], recipe.replica_urls, recipe.replica_token_env or None
+    if not urls:
+        replicas = replica_services(recipe, folders.out, folders.mirrors, ports, vllm)
+        urls, token_env = [str(service.url) for service in replicas if service.role == "gateway"], TOKEN_ENV
+    proxy = proxy_service(recipe, urls, token_env, folders.records, next(ports))
+    return [*replicas, proxy, *trainer_services(recipe, folders, proxy.url, ports)]
 
 
 def _url(port: int) -> str:

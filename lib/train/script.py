@@ -2,8 +2,10 @@
 
 import argparse
 import logging
+import os
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, PrinterCallback, set_seed
@@ -18,11 +20,11 @@ from .reward import BoxedReward
 from .user_reward import FileReward
 
 
-def grpo_config(recipe: Recipe, out: Path, server: str) -> AsyncGRPOConfig:
+def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOConfig:
     return AsyncGRPOConfig(
         output_dir=str(out),  # adapters are published under it, so the replicas must see it
         vllm_server_base_url=server,
-        vllm_server_timeout=900,
+        vllm_server_timeout=recipe.scheduling_timeout_s + 900,  # a replica may be queued, and then takes minutes
         max_steps=recipe.steps,
         seed=recipe.seed,
         learning_rate=recipe.learning_rate,
@@ -33,15 +35,20 @@ def grpo_config(recipe: Recipe, out: Path, server: str) -> AsyncGRPOConfig:
         per_device_train_batch_size=recipe.micro_batch,
         gradient_accumulation_steps=recipe.accumulation,
         token_budget=recipe.token_budget,
-        gradient_checkpointing=recipe.gradient_checkpointing,
+        activation_checkpointing=recipe.gradient_checkpointing,
         max_inflight_tasks=recipe.in_flight,
         queue_maxsize=recipe.queue_size,
         max_staleness=recipe.max_staleness,
         weight_sync_steps=recipe.sync_every,
         save_steps=recipe.checkpoint_every,
-        use_cpu=True,
-        bf16=False,
-        report_to="none",
+        use_cpu=not gpu,
+        bf16=gpu,
+        report_to="trackio" if recipe.trackio else "none",
+        project="lorasync",
+        run_name=out.name,
+        trackio_space_id=None if recipe.trackio in ("", "local") else recipe.trackio,
+        trackio_static_space_id=False,
+        hub_private_repo=True,
         disable_tqdm=True,
     )
 
@@ -51,30 +58,37 @@ def lora_config(recipe: Recipe) -> LoraConfig:
     return LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules=targets, task_type="CAUSAL_LM")
 
 
-def train(out: Path, server: str) -> None:
+def train(out: Path, records: Path, server: str, resume: Path | None) -> None:
     run = runfolder.read_run(out)
     recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
-    args, checkpoint = grpo_config(recipe, out, server), runfolder.last_checkpoint(out)
-    if args.process_index == 0:
-        rewind_metrics(out / runfolder.METRICS, checkpoint)
+    model = str(out / runfolder.MODEL) if (out / runfolder.MODEL).is_dir() else recipe.model_source
 
-    compat.patch_trl()
-    tokenizer = compat.plain_responses(AutoTokenizer.from_pretrained(recipe.model_source))
+    # On Jobs it is accelerate's configuration that asks for GPUs.
+    sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    gpu = sharded or (recipe.backend == "local" and recipe.device == "cuda")
+    if gpu:
+        torch.cuda.init()  # fail now, and never train on a rented machine's CPU
+    args = grpo_config(recipe, out, server, gpu)
+    if args.process_index == 0:
+        rewind_metrics(records / runfolder.METRICS, resume)
+
+    compat.patch_trl(attention=None if gpu else "sdpa", untie_head=sharded)
+    tokenizer = compat.plain_responses(AutoTokenizer.from_pretrained(model))
     own_reward = FileReward(str(out / runfolder.REWARD), recipe.reward.rpartition(":")[2])
     set_seed(recipe.seed)  # TRL draws the adapter before it seeds
     trainer = AsyncGRPOTrainer(
-        model=recipe.model_source,
+        model=model,
         args=args,
         peft_config=lora_config(recipe),
         train_dataset=Dataset.from_list(load_problems(out / runfolder.PROBLEMS)),
         reward_funcs=BoxedReward(recipe.max_tokens, tokenizer.eos_token_id) if recipe.reward == "boxed" else own_reward,
         processing_class=tokenizer,
-        callbacks=[Recorder(out / runfolder.METRICS)],
+        callbacks=[Recorder(records / runfolder.METRICS)],
     )
     trainer.remove_callback(PrinterCallback)
     if attempt > 1:  # a replica, or its mount, may still hold the last attempt's later versions
         compat.name_adapters(trainer, f"trl-policy-a{attempt}")
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    trainer.train(resume_from_checkpoint=resume and str(resume))
 
     compat.save_adapter(trainer, str(out / runfolder.FINAL))
     if args.process_index == 0:
@@ -84,6 +98,8 @@ def train(out: Path, server: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a run folder that the launcher has prepared")
+    parser.add_argument("--records", type=Path, required=True, help="where to write metrics.jsonl")
+    parser.add_argument("--resume", type=Path, help="a complete checkpoint")
     parser.add_argument("--server", required=True, help="the proxy's URL")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("trl").setLevel(logging.INFO)

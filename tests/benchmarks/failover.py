@@ -1,4 +1,4 @@
-"""With the default waits: how soon a faulty replica is set aside, how soon it is back, and how fast the proxy starts."""
+"""With the default waits: how soon a faulty replica is set aside and is back, and how fast the proxy starts."""
 
 import asyncio
 import sys

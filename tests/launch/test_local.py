@@ -4,6 +4,9 @@ from statistics import mean
 
 import pytest
 
+from lorasync.errors import InputError
+from lorasync.launch import load_recipe, replicas, run, status, stop
+from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.runfolder import read_rows
 from lorasync.train.data import load_problems
@@ -76,3 +79,18 @@ def test_a_hub_model_trains_on_the_sanity_set(tmp_path, sanity_file):
     counts = json.loads((out / "run.json").read_text())["problems"]
     assert counts["too_long"] > 0 and sum(counts.values()) == 1460
     assert [row["kl"] < 1e-6 for row in read_rows(out / "metrics.jsonl")] == [True, True]
+
+
+def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path):
+    with replicas(load_recipe(bucket_lag_s=0.3), tmp_path) as own:
+        settings = {"replica_urls": ",".join(own.gateways), "replica_token_env": TOKEN_ENV, "gradient_checkpointing": 1}
+        with Command(tmp_path / "log", *run_arguments(tmp_path / "first", steps=1000, **settings)) as first:
+            first.wait_until(lambda: "step    9/" in first.output)
+            assert status(tmp_path / "first")[0]["stage"] == "RUNNING"
+            with pytest.raises(InputError, match="Another run is using"):
+                run(load_recipe(steps=1000, **settings), tmp_path / "first")
+            assert stop(tmp_path / "first") == 1 and first.finish() == 130
+        run(load_recipe(steps=2, seed=1, **settings), tmp_path / "second")
+    # Its first version has the name of one that the replicas still hold.
+    assert [row["kl"] < 1e-6 for row in read_rows(tmp_path / "second/metrics.jsonl")[:1]] == [True]
+    assert not (tmp_path / "second/logs/replica-0.log").exists()

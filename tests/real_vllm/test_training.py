@@ -54,7 +54,7 @@ async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path):
 async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(two_replicas, tmp_path):
     random_adapter(tmp_path, 1)
     two_replicas.inject(1, {"kind": "base_model", "path": "/v1/completions"})
-    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV)) as proxy:
+    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, load_timeout_s=30)) as proxy:
         await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
         version = await proxy.broadcast.load("sabotaged", str(tmp_path))
         assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"]

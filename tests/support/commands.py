@@ -65,7 +65,8 @@ class Command:
         def reached():
             self.descendants()
             ended = self.process.poll() is not None
-            assert (result := condition()) or not ended, self.output
+            result = condition()
+            assert result or not ended, self.output
             return result
 
         return wait_for(reached, timeout=900, every=every)

@@ -30,7 +30,12 @@ def vllm_sized_reply(prompt_tokens, tokens):
     ids, logprobs = [rng.randrange(150_000) for _ in range(tokens)], [-rng.random() for _ in range(tokens)]
     detail = {"text_offset": list(range(0, 4 * tokens, 4)), "token_logprobs": logprobs, "tokens": [" abc"] * tokens}
     detail["top_logprobs"] = [{" abc": value} for value in logprobs]
-    choice = {"text": " abc" * tokens, "token_ids": ids, "logprobs": detail, "prompt_token_ids": [12345] * prompt_tokens}
+    choice = {
+        "text": " abc" * tokens,
+        "token_ids": ids,
+        "logprobs": detail,
+        "prompt_token_ids": [12345] * prompt_tokens,
+    }
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "prompt_tokens_details": {"cached_tokens": 0}}
     return msgspec.json.encode({"choices": [choice], "usage": usage})
 

@@ -1,0 +1,111 @@
+"""The launcher's commands: their arguments, and what they print."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import runfolder
+from . import api, planning
+from .local import progress_line
+from .presets import PRESETS
+from .recipe import Recipe, parse_setting, resolve
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("lorasync", description="Async GRPO with rank-1 LoRA across separate machines.")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(command=command)
+        return sub
+
+    run = add("run", _run, "train, or resume an unfinished run")
+    plan = add("plan", _plan, "show what would start and what it would cost")
+    doctor = add("doctor", _doctor, "check login, permissions, bucket, mount and gateway, for under a cent")
+    status = add("status", _status, "list a run's Jobs, or every run's")
+    logs = add("logs", _logs, "show the log of one of a run's Jobs")
+    stop = add("stop", _stop, "end a run")
+    download = add("download", _download, "copy a run from its bucket")
+    add("proxy", None, "the proxy alone, for any TRL script")
+
+    for sub in (run, plan, doctor):
+        optional: dict[str, Any] = {"nargs": "?", "default": "smoke"} if sub is doctor else {}
+        sub.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of {', '.join(PRESETS)}", **optional)
+        sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one recipe key")
+    for sub in (status, logs, stop, download):
+        sub.add_argument("run", metavar="RUN", nargs="?" if sub is status else None, help="a run's name or folder")
+        sub.add_argument("--namespace", default="", help="the organisation that owns the Jobs (default: you)")
+    for sub in (run, plan, download):
+        sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: under runs/)")
+    for sub in (run, doctor):
+        sub.add_argument("--yes", action="store_true", help="start paid Jobs without asking")
+    run.add_argument("--detach", action="store_true", help="return as soon as the Jobs have started")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    logs.add_argument("--job", default="trainer", help="trainer (the default), watchdog, replica-0, ...")
+    logs.add_argument("--follow", action="store_true", help="keep printing until the Job ends")
+    download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
+    download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
+    return top
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _ask(question: str) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    _say(f"{question} [y/N]")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _recipe(args: argparse.Namespace) -> Recipe:
+    return resolve(args.recipe, dict(map(parse_setting, args.set)))
+
+
+def _out(args: argparse.Namespace) -> Path:
+    return args.out or Path("runs", Path(args.recipe).stem)
+
+
+def _run(args: argparse.Namespace) -> None:
+    recipe = _recipe(args)
+    out = api.run(
+        recipe,
+        _out(args),
+        yes=args.yes or _ask,
+        detach=args.detach,
+        on_step=lambda row: _say(progress_line(row, recipe.steps)),
+        say=_say,
+    )
+    if runfolder.is_complete(out / runfolder.FINAL):
+        _say(f"The adapter is in {out / runfolder.FINAL}.")
+
+
+def _plan(args: argparse.Namespace) -> None:
+    planned = planning.plan(_recipe(args), _out(args))
+    _say(json.dumps(planned, indent=2) if args.json else planning.describe(planned))
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    api.doctor(_recipe(args), yes=args.yes or _ask, say=_say)
+
+
+def _status(args: argparse.Namespace) -> None:
+    rows = api.status(args.run, args.namespace)
+    _say("\n".join("{run:12} {job:12} {stage:11} {detail}".format(**row) for row in rows) or "No Jobs were found.")
+
+
+def _logs(args: argparse.Namespace) -> None:
+    api.logs(args.run, args.job, args.follow, args.namespace, _say)
+
+
+def _stop(args: argparse.Namespace) -> None:
+    _say("Stopped." if api.stop(args.run, args.namespace) else "It had already ended.")
+
+
+def _download(args: argparse.Namespace) -> None:
+    out = args.out or Path("runs", Path(args.run).name)
+    _say(f"The run is in {api.download(args.run, out, args.bucket, args.namespace, args.checkpoints)}.")

@@ -1,0 +1,78 @@
+"""The two small Jobs of `lorasync doctor`: a reader that stands where a replica will, and a writer for the trainer.
+
+Runs alone, on the standard library.
+"""
+
+import argparse
+import contextlib
+import http.server
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+RESULT = "RESULT "
+PAYLOAD = b"x" * 4_600_000  # as large as the published adapter
+
+
+def read(folder: Path, host: str, port: int) -> None:
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            try:
+                seen = self.path == "/health" or (folder / "published/weights").read_bytes() == PAYLOAD
+            except OSError:
+                seen = False
+            self.send_response(200 if seen else 404)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    http.server.ThreadingHTTPServer((host, port), Handler).serve_forever()
+
+
+def status(url: str, method: str = "GET", token: bool = True) -> int:
+    headers = {"Authorization": f"Bearer {os.environ['HF_TOKEN']}"} if token else {}
+    with contextlib.suppress(OSError):
+        try:
+            return urllib.request.urlopen(
+                urllib.request.Request(url, method=method, headers=headers), timeout=20
+            ).status
+        except urllib.error.HTTPError as error:
+            return error.code
+    return 0
+
+
+def seconds_until_ok(url: str, timeout_s: float) -> float | None:
+    started = time.monotonic()
+    while status(url) != 200:
+        if time.monotonic() - started > timeout_s:
+            return None
+        time.sleep(0.25)
+    return round(time.monotonic() - started, 1)
+
+
+def write(folder: Path, reader: str, reader_job: str) -> None:
+    reached = seconds_until_ok(f"{reader}/health", 120) is not None
+    result: dict[str, object] = {"reached": reached, "without_token": status(f"{reader}/health", token=False)}
+    (folder / ".staged").mkdir(parents=True)
+    (folder / ".staged/weights").write_bytes(PAYLOAD)
+    (folder / ".staged").rename(folder / "published")
+    result["delay_s"] = seconds_until_ok(f"{reader}/adapter", 90) if reached else None
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    result["cancel"] = status(f"{hub}/api/jobs/{reader_job}/cancel", "POST")  # as the watchdog will
+    print(RESULT + json.dumps(result))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--reader", help="the reader's URL; without it, be the reader")
+    parser.add_argument("--reader-job", metavar="NAMESPACE/ID")
+    args = parser.parse_args()
+    if args.reader:
+        write(args.folder, args.reader, args.reader_job)
+    else:
+        read(args.folder, args.host, args.port)

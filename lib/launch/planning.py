@@ -1,0 +1,67 @@
+"""`lorasync plan`: what a recipe would start, and what it would cost. Needs no network or token."""
+
+import contextlib
+import itertools
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from .fleet import find_vllm
+from .jobs.cost import PRICES, estimate
+from .jobs.specs import Launch, differences, job_specs, run_name
+from .recipe import Recipe
+from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
+
+
+def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
+    planned: dict[str, Any] = {"recipe": recipe.model_dump()}
+    if recipe.backend == "jobs":
+        cost = estimate(recipe)
+        specs = job_specs(Launch(recipe, run_name(out), recipe.namespace or "USER", "LAUNCH"), cost)
+        jobs = [asdict(spec) | {"price_usd": PRICES[spec.flavor], "cli": spec.cli()} for spec in specs]
+        return planned | {"jobs": jobs, "differences": differences(recipe), "cost": asdict(cost)}
+    vllm = Vllm()
+    with contextlib.suppress(InputError):  # a plan can be shown before vLLM is installed
+        vllm = find_vllm(recipe)
+    services = local_plan(recipe, Folders(Path(out), Path(out), Path("MIRRORS")), itertools.count(8000), vllm)
+    own = [vllm_serve(recipe, index, recipe.model_source) for index in range(len(recipe.replica_urls))]
+    return planned | {"services": list(map(asdict, services)), "own_replicas": own, "cost": {"per_hour_usd": 0}}
+
+
+def describe(planned: dict[str, Any]) -> str:
+    return "\n".join(_jobs(planned) if "jobs" in planned else _processes(planned))
+
+
+def _shell(env: dict[str, str], command: list[str]) -> str:
+    return "  " + shlex.join([*(f"{key}={value}" for key, value in env.items()), *command])
+
+
+def _processes(planned: dict[str, Any]) -> list[str]:
+    lines = ["Processes on this machine, at no cost. A run takes free ports in place of these."]
+    for service in planned["services"]:
+        lines += ["", service["name"], _shell(service["env"], service["command"])]
+    if planned["own_replicas"]:
+        lines += ["", "Start your replicas so, on a private network, with the run folder at the same path on each:"]
+        lines += [_shell(VLLM_ENV, command) for command in planned["own_replicas"]]
+    return lines
+
+
+def _jobs(planned: dict[str, Any]) -> list[str]:
+    lines = ["Jobs, in the order they start. `lorasync run` fills in USER and LAUNCH, and first uploads the code."]
+    for job in planned["jobs"]:
+        lines += ["", f"{job['name']}: {job['flavor']}, ${job['price_usd']:.2f} an hour", f"  {job['cli']}"]
+    lines += ["", "How this differs from the published set-up:", *(f"  - {line}" for line in planned["differences"])]
+    return [*lines, "", *describe_cost(planned["cost"])]
+
+
+def describe_cost(cost: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Per hour: ${cost['per_hour_usd']:.2f} (published prices)",
+        f"Expected: ${cost['expected_usd']:.2f} for {cost['expected_minutes']} minutes, start-up included (modelled)",
+        f"At worst: ${cost['worst_usd']:.2f}, since max_cost_usd ends every Job at {cost['timeout_s'] // 60} minutes",
+    ]
+    if cost["expected_usd"] > cost["worst_usd"]:
+        lines.append("Warning: the cap will probably end this run before its last step.")
+    return lines

@@ -1,0 +1,84 @@
+import json
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from lorasync.runfolder import is_complete, read_rows
+from support import ROOT, TOY_ON_JOBS
+from support.commands import run_arguments, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_launch_trains_to_the_end_and_stops_its_replicas(hub, lorasync, tmp_path):
+    out, remote = tmp_path / "my-run", hub.bucket_folder() / "runs/my-run"
+    hub.not_uploaded = {"runs/my-run/final-adapter/adapter_model.safetensors"}
+    arguments = run_arguments(out, TOY_ON_JOBS, replicas=2, sync="pause", steps=12, checkpoint_every=12)
+    launch = lorasync(*arguments, "--yes")
+    launch.wait_until(lambda: hub.job("trainer") and "step  1/" in hub.job("trainer").log.read_text())
+    assert not [*remote.glob("logs/*"), *remote.glob("metrics.jsonl"), *remote.glob("routing.jsonl")]
+    trainer = next(p for p in hub.job("trainer").processes() if "lorasync.train.script" in p.cmdline())
+    assert (Path(trainer.environ()["PYTHONPATH"].split(":")[0]).parent) == hub.job("trainer").folder  # the shipped code
+    assert launch.finish() == 0, launch.output
+
+    assert not hub.running() and not hub.not_uploaded and hub.buckets == {"tester/lorasync": True}
+    assert [job.name for job in hub.jobs] == ["watchdog", "replica-0", "replica-1", "trainer"]
+    assert [job.request["volumes"][0]["readOnly"] for job in hub.jobs] == [True, True, True, False]
+    assert "Adapter-only vLLM sync enabled" in launch.output and launch.output.count("step 12/12") == 1
+    assert "confirmed in the bucket" in hub.job("trainer").log.read_text()
+    assert is_complete(out / "final-adapter") and is_complete(remote / "checkpoint-12")
+    assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 13))
+    assert {row["replica"] for row in read_rows(out / "routing.jsonl")} == {0, 1}
+
+    (code,) = hub.bucket_folder().glob("code/*/code.zip")
+    assert zipfile.ZipFile(code).read("lorasync/proxy/router.py") == (ROOT / "lib/proxy/router.py").read_bytes()
+    public = json.dumps([{**job.request, "secrets": None} for job in hub.jobs]) + launch.output
+    files = [file for folder in (hub.bucket_folder(), out) for file in folder.rglob("*") if file.is_file()]
+    assert hub.token not in public and not [file for file in files if hub.token.encode() in file.read_bytes()]
+
+    # From another machine, which has no run folder.
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    commands = {"status": "trainer      ", "logs": "step 12/12", "stop": "already ended", "download": "runs/my-run"}
+    for name, expected in commands.items():
+        command = lorasync(name, "my-run", cwd=elsewhere)
+        assert command.finish() == 0 and expected in command.output, command.output
+    assert is_complete(elsewhere / "runs/my-run/final-adapter")
+    changed = lorasync(
+        *run_arguments("my-run", TOY_ON_JOBS, replicas=2, sync="pause", steps=13), "--yes", cwd=elsewhere
+    )
+    assert changed.finish() == 2 and "steps: was 12, now 13" in changed.output
+    assert len(hub.jobs) == 4
+
+
+def test_a_copy_of_lib_ships_itself_and_a_second_command_only_follows(hub, lorasync, tmp_path):
+    shutil.copytree(ROOT / "lib", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
+    arguments, mine = run_arguments("run", TOY_ON_JOBS, steps=2), {"program": [sys.executable, "-m", "mine"]}
+    assert lorasync(*arguments, "--yes", "--detach", **mine).finish() == 0
+    again = lorasync(*arguments, **mine)
+    assert again.finish() == 0 and "already running" in again.output, again.output
+    assert len(hub.jobs) == 3 and "-m mine.launch.jobs.inside" in hub.job("trainer").request["command"][-1]
+    assert is_complete(tmp_path / "run/final-adapter")
+
+
+def test_doctor_measures_the_mount_and_leaves_nothing(hub, lorasync):
+    doctor = lorasync("doctor", "--yes", "--set", "poll_s=0.5")
+    assert doctor.finish() == 0 and "mount delay" in doctor.output, doctor.output
+    assert {job.request["flavor"] for job in hub.jobs} == {"cpu-basic"}
+    wait_for(lambda: not hub.running())
+    assert not [file for file in hub.bucket_folder().rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize(
+    "problem", ["Run `hf auth login` again", "need a login", "read-only", "public", "confirmation"]
+)
+def test_doctor_names_what_is_wrong_before_any_job(hub, lorasync, problem):
+    hub.role = "read" if problem == "read-only" else "write"
+    hub.buckets = {"tester/lorasync": False} if problem == "public" else {}
+    token = {"Run `hf auth login` again": "expired", "need a login": ""}.get(problem, hub.token)
+    doctor = lorasync("doctor", *([] if problem == "confirmation" else ["--yes"]), env=hub.env | {"HF_TOKEN": token})
+    assert doctor.finish() == 2 and problem in doctor.output, doctor.output
+    assert not hub.jobs

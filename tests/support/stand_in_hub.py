@@ -1,0 +1,208 @@
+"""A loopback stand-in for the Jobs and bucket API. It enforces the documented rules and really runs the Jobs."""
+
+import asyncio
+import json
+import os
+import re
+import threading
+from pathlib import Path
+
+from aiohttp import web
+
+from lorasync.launch.jobs.cost import PRICES
+from lorasync.launch.processes import free_ports
+
+from .stand_in_job import ENDED, Job
+
+
+def broken_rule(job, buckets):
+    variables = job["environment"] | job.get("secrets", {})
+    rules = {
+        "values must be strings": all(isinstance(value, str) for value in variables.values()),
+        "bad variable name": all(re.fullmatch(r"[A-Za-z][A-Za-z0-9_]+", name) for name in variables),
+        "empty command item": job["command"] and all(job["command"]),
+        "bad label": all(
+            re.fullmatch(r"[A-Za-z0-9_-]{1,100}", text) for pair in job["labels"].items() for text in pair
+        ),
+        "too many ports": len(job.get("expose", {}).get("ports", [])) <= 20,
+        "unknown flavor": job["flavor"] in PRICES,
+        "bad scheduling timeout": 5 <= job.get("schedulingTimeoutSeconds", 5) <= 86_400,
+        "no such bucket": all(v["type"] == "bucket" and v["source"] in buckets for v in job.get("volumes", [])),
+    }
+    return next((rule for rule, kept in rules.items() if not kept), None)
+
+
+class StandInHub:
+    user, token = "tester", "hf_" + "stand-in-token"
+
+    def __init__(self, folder):
+        self.folder, self.ports = folder, free_ports()
+        self.jobs, self.buckets, self.requests = [], {}, []
+        self.role, self.price_factor, self.clock_speed, self.executes = "write", 1, 1, True
+        self.on_submit = {}  # a Job's name -> refuse, drop, lose_reply, late or hang
+        self.no_hardware_for = set()
+        self.failures = {}  # the end of a path -> how many more times it answers 503
+        self.not_uploaded = set()  # paths that a mount has failed to upload
+
+    def __enter__(self):
+        self._loop, self._tasks = asyncio.new_event_loop(), []
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        seam = str(Path(__file__).with_name("no_xet"))
+        self.env = os.environ | {"HF_ENDPOINT": self.url, "HF_TOKEN": self.token, "HF_HOME": str(self.folder / "home")}
+        self.env |= {"PYTHONPATH": os.pathsep.join(filter(None, [seam, os.environ.get("PYTHONPATH")]))}
+        return self
+
+    def __exit__(self, *_):
+        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def job(self, name):
+        return next((job for job in reversed(self.jobs) if job.name == name), None)
+
+    def running(self):
+        return [job.name for job in self.jobs if job.stage not in ENDED]
+
+    def bucket_folder(self, bucket="tester/lorasync"):
+        return self.folder / "buckets" / bucket
+
+    async def _start(self):
+        app = web.Application(middlewares=[self._guard], client_max_size=1 << 30)
+        bucket = "/{bucket:[^/]+/[^/]+}"
+        app.add_routes(
+            [
+                web.get("/api/whoami-v2", self._whoami),
+                web.get("/api/jobs/hardware", self._hardware),
+                web.post("/api/jobs/{ns}", self._submit),
+                web.get("/api/jobs/{ns}", self._list),
+                web.get("/api/jobs/{ns}/{id}", self._inspect),
+                web.post("/api/jobs/{ns}/{id}/cancel", self._cancel),
+                web.get("/api/jobs/{ns}/{id}/logs", self._logs),
+                web.route("*", "/api/buckets" + bucket, self._bucket),
+                web.get("/api/buckets" + bucket + "/tree/{prefix:.*}", self._tree),
+                web.post("/api/buckets" + bucket + "/paths-info", self._paths_info),
+                web.route("*", "/bytes" + bucket + "/{path:.*}", self._bytes),
+            ]
+        )
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+
+    async def _stop(self):
+        await self._runner.cleanup()
+        for job in self.jobs:
+            job.cancelled = True
+            job.kill()
+        await asyncio.gather(*self._tasks)
+
+    @web.middleware
+    async def _guard(self, request, handler):
+        self.requests.append((request.method, request.path))
+        if request.headers.get("Authorization") != f"Bearer {self.token}":
+            return web.json_response({"error": "Invalid credentials"}, status=401)
+        if request.match_info.get("ns", self.user) not in (self.user, "me"):
+            return web.json_response({"error": "Forbidden"}, status=403)
+        for ending, times in self.failures.items():
+            if times and request.path.endswith(ending):
+                self.failures[ending] -= 1
+                return web.Response(status=503)
+        return await handler(request)
+
+    async def _whoami(self, _):
+        return web.json_response({"name": self.user, "auth": {"accessToken": {"role": self.role}}})
+
+    async def _hardware(self, _):
+        rows = []
+        for name, price in PRICES.items():
+            micro = round(price * self.price_factor / 60 * 1e6)
+            cost = {"unitCostMicroUSD": micro, "unitCostUSD": micro / 1e6, "unitLabel": "minute"}
+            rows.append({"name": name, "prettyName": name, "cpu": "2 vCPU", "ram": "16 GB", **cost})
+        return web.json_response(rows)
+
+    def _create(self, body):
+        self.jobs.append(job := Job(self, body))
+        if self.executes:
+            self._tasks.append(asyncio.create_task(job.run()))
+        return job
+
+    async def _submit(self, request):
+        body = await request.json()
+        if rule := broken_rule(body, self.buckets):
+            return web.json_response({"error": rule}, status=400)
+        match self.on_submit.get(body["labels"].get("lorasync-job")):
+            case None:
+                return web.json_response(self._create(body).describe())
+            case "refuse":
+                return web.json_response({"error": "Your credit is used up"}, status=402)
+            case "lose_reply":
+                self._create(body)
+            case "late":
+                self.start_late_job = lambda: self._loop.call_soon_threadsafe(self._create, body)
+            case "hang":
+                self._create(body)
+                await asyncio.Event().wait()
+        return web.Response(status=502)
+
+    def _job(self, request):
+        return next(job for job in self.jobs if job.id == request.match_info["id"])
+
+    async def _list(self, request):
+        wanted = dict(label.split("=", 1) for label in request.query.getall("label", []))
+        return web.json_response(
+            [j.describe() for j in self.jobs[::-1] if wanted.items() <= j.request["labels"].items()]
+        )
+
+    async def _inspect(self, request):
+        return web.json_response(self._job(request).describe())
+
+    async def _cancel(self, request):
+        if self._job(request).stage in ENDED:
+            return web.json_response({"error": "The Job has ended"}, status=409)
+        self._job(request).cancelled = True
+        return web.json_response({})
+
+    async def _logs(self, request):
+        """What there is so far, and then the stream drops, as long ones do."""
+        lines = self._job(request).log.read_text().split("\n")[:-1]
+        events = [f"data: {json.dumps({'data': line, 'timestamp': self._job(request).created})}\n\n" for line in lines]
+        return web.Response(text="".join(events), content_type="text/event-stream")
+
+    async def _bucket(self, request):
+        name = request.match_info["bucket"]
+        if request.method == "POST":
+            status = 409 if name in self.buckets else 200
+            self.buckets.setdefault(name, (await request.json()).get("visibility") == "private")
+            self.bucket_folder(name).mkdir(parents=True, exist_ok=True)
+            return web.json_response({"url": f"{self.url}/buckets/{name}"}, status=status)
+        self._root(request)
+        about = {"createdAt": "2026-01-01T00:00:00.000Z", "size": 0, "totalFiles": 0}
+        return web.json_response({"id": name, "private": self.buckets[name], **about})
+
+    def _root(self, request):
+        if request.match_info["bucket"] not in self.buckets:
+            raise web.HTTPNotFound
+        return self.bucket_folder(request.match_info["bucket"])
+
+    def _entries(self, root, paths):
+        paths = [path for path in paths if (root / path).is_file() and path not in self.not_uploaded]
+        entries = [{"type": "file", "path": p, "size": (root / p).stat().st_size, "xetHash": "0" * 64} for p in paths]
+        return web.json_response(entries)
+
+    async def _tree(self, request):
+        root = self._root(request)
+        paths = (file.relative_to(root).as_posix() for file in root.rglob("*"))
+        return self._entries(root, [path for path in paths if path.startswith(request.match_info["prefix"])])
+
+    async def _paths_info(self, request):
+        return self._entries(self._root(request), (await request.json())["paths"])
+
+    async def _bytes(self, request):
+        file = self._root(request) / request.match_info["path"]
+        if request.method == "PUT":
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(await request.read())
+            self.not_uploaded.discard(request.match_info["path"])
+        elif request.method == "DELETE":
+            file.unlink(missing_ok=True)
+        return web.Response(body=file.read_bytes() if request.method == "GET" else b"")

@@ -1,0 +1,114 @@
+"""One Job of the stand-in: the submitted command, really run, behind a token-checking gateway.
+
+Five things are substituted, and nothing else: host and port, the mount's root, the install step, the engine and the
+accelerate configuration.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import secrets
+import signal
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from lorasync.launch.jobs.specs import INSTALL, KEEP
+from lorasync.local.bucket import LateBucket
+from lorasync.local.gateway import Gateway
+
+ENDED = ("COMPLETED", "ERROR", "CANCELED")
+
+
+class Job:
+    def __init__(self, hub, request):
+        self.hub, self.request, self.id = hub, request, secrets.token_hex(12)
+        self.name = request["labels"].get("lorasync-job")
+        self.stage, self.message, self.urls, self.process = "SCHEDULING", None, [], None
+        self.created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        self.folder = hub.folder / "jobs" / self.id
+        self.folder.mkdir(parents=True)
+        self.log = self.folder / "log"
+        self.log.touch()
+        self.cancelled = False
+
+    def describe(self):
+        status = {"stage": self.stage, "message": self.message, "exposeUrls": self.urls or None}
+        public = {key: self.request.get(key) for key in ("labels", "flavor", "volumes")}
+        owner = {"id": "1", "name": self.hub.user, "type": "user"}
+        return {"id": self.id, "owner": owner, "status": status, "createdAt": self.created, **public}
+
+    def processes(self):
+        """Everything in this Job's container."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("JOB_ID") == self.id and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def kill(self):
+        """As a preemption does: everything at once."""
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+    def _substituted(self, mount, port):
+        command = self.request["command"]
+        if command[:2] == ["vllm", "serve"]:
+            words = " ".join(command[3:])
+            words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", words).split()
+            command = ["python3", "-m", "lorasync.local.engine", "--model", command[2], *words]
+        command = [{"0.0.0.0": "127.0.0.1", "8000": str(port)}.get(word, word) for word in command]
+        command = [re.sub(r"(^| )/lora/", rf"\1{mount}/", word) for word in command]
+        script = re.sub(rf"{re.escape(KEEP)} && {re.escape(INSTALL)} (\S+)", r"test -s \1", command[-1])
+        if found := re.search(r"--accelerate-config (\S+)", script):
+            ranks = json.loads(Path(found[1]).read_text())["num_processes"]
+            # MULTI_GPU only makes accelerate start several ranks; finding no GPU, they use the CPU.
+            config = {"compute_environment": "LOCAL_MACHINE", "num_processes": ranks, "use_cpu": False}
+            config |= {"distributed_type": "MULTI_GPU" if ranks > 1 else "NO", "mixed_precision": "no"}
+            (self.folder / "cpu.json").write_text(json.dumps(config))
+            script = script.replace(found[1], str(self.folder / "cpu.json"))
+        return [*command[:-1], script]
+
+    async def run(self):
+        await asyncio.sleep(0.2)
+        deadline = time.monotonic() + self.request.get("schedulingTimeoutSeconds", 86_400)
+        while self.name in self.hub.no_hardware_for and not self.cancelled and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        if self.cancelled or self.name in self.hub.no_hardware_for:
+            self.stage = "CANCELED" if self.cancelled else "ERROR"
+            return
+        mount, port = self.hub.bucket_folder(self.request["volumes"][0]["source"]), next(self.hub.ports)
+        async with contextlib.AsyncExitStack() as stack:
+            if self.request.get("expose"):
+                late = LateBucket(mount, self.folder / "mirror", lag_s=0.2, miss_s=0.1)
+                gateway = Gateway(f"http://127.0.0.1:{port}", self.hub.token, late)
+                self.urls = [(await stack.enter_async_context(gateway)).url]
+            await self._execute(self._substituted(mount, port))
+
+    async def _execute(self, command):
+        env = {key: value for key, value in self.hub.env.items() if key != "HF_TOKEN"}  # a Job is given no token
+        env |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "TMPDIR": str(self.folder), "JOB_ID": self.id}
+        env |= {"OMP_NUM_THREADS": "1", **self.request["environment"], **self.request.get("secrets", {})}
+        with self.log.open("ab") as log:
+            self.process = await asyncio.create_subprocess_exec(
+                *command, env=env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True
+            )
+        self.stage, started, asked = "RUNNING", time.monotonic(), None
+        while self.process.returncode is None and not (asked and time.monotonic() > asked + 60):
+            timed_out = (time.monotonic() - started) * self.hub.clock_speed > self.request.get("timeoutSeconds", 1800)
+            if not asked and (self.cancelled or timed_out):
+                asked, self.message = time.monotonic(), None if self.cancelled else "Job timeout"
+                with contextlib.suppress(ProcessLookupError):
+                    self.process.send_signal(signal.SIGTERM)
+            await asyncio.sleep(0.05)
+        self.kill()
+        failed = await self.process.wait() or self.message
+        self.stage = "CANCELED" if asked and not self.message else "ERROR" if failed else "COMPLETED"
