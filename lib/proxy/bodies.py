@@ -4,6 +4,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from ..sync.replica import Trouble
+
 
 class BadRequest(Exception):
     """The body cannot be what the route expects."""
@@ -56,7 +58,12 @@ class Usage(msgspec.Struct):
     prompt_tokens_details: _Details | None = None
 
 
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
 class _Reply(msgspec.Struct):
+    choices: list[_Choice] = []
     usage: Usage | None = None
 
 
@@ -96,8 +103,15 @@ ROLLOUT_ROUTES = {"/v1/completions": _completion, "/v1/chat/completions": _chat,
 
 
 def usage(reply: bytes) -> Usage:
-    """Raises msgspec.DecodeError if the reply is not a whole JSON object."""
-    return msgspec.json.decode(reply, type=_Reply).usage or Usage()
+    """Raises Trouble unless the reply is a whole answer."""
+    try:
+        decoded = msgspec.json.decode(reply, type=_Reply)
+    except msgspec.DecodeError as error:
+        raise Trouble(f"not vLLM's reply ({error})") from error
+    # A vLLM that is shutting down answers 200 with what it has so far, and TRL would train on that.
+    if any(choice.finish_reason == "abort" for choice in decoded.choices):
+        raise Trouble("it aborted the rollout")
+    return decoded.usage or Usage()
 
 
 def with_model(body: bytes, model: str) -> bytes:

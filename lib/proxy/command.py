@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     add("--token-env", metavar="NAME", help="the environment variable that holds a bearer token for every replica")
     add("--sync", choices=["overlap", "pause"], default=ProxyConfig.sync, help="default: %(default)s")
     add("--routing", choices=RULES, default=ProxyConfig.routing, help="default: %(default)s")
-    add("--imbalance", type=int, default=ProxyConfig.imbalance, help="extra requests in flight that a match is worth")
+    add("--imbalance", type=int, help="extra requests in flight that a match is worth (default: 16; published: 8)")
     add("--records", type=Path, metavar="DIR", help="write routing.jsonl, sync.jsonl and replicas.jsonl here")
     add("--no-policy-check", dest="check_policy", action="store_false", help="trust every acknowledged load")
     add("--model", help="refuse a replica that serves another model")

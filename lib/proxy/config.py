@@ -18,7 +18,7 @@ class ProxyConfig:
     token_env: str | None = None
     sync: Literal["overlap", "pause"] = "overlap"
     routing: Rule = "prefix"
-    imbalance: int = 8
+    imbalance: int | None = None  # the rule's default
     expected: Expected = field(default_factory=Expected)
     records: Path | None = None
     check_policy: bool = True
@@ -47,7 +47,7 @@ class ProxyConfig:
         for name, value in vars(self).items():
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        if self.imbalance < 0:
+        if self.imbalance is not None and self.imbalance < 0:
             raise ValueError(f"imbalance must be 0 or more, not {self.imbalance}.")
         for replica in self.replicas:
             self.token_for(replica)

@@ -5,7 +5,6 @@ import time
 from typing import Any, NamedTuple
 
 import aiohttp
-import msgspec
 from aiohttp import web
 from yarl import URL
 
@@ -133,10 +132,8 @@ class Forwarder:
             return stream
         if reply.status != 200:
             return self._refusal(replica, target, reply.status, content)
-        try:
-            usage = bodies.usage(content)
-        except msgspec.DecodeError as error:
-            raise Trouble(f"not vLLM's reply ({error})") from error
+        usage = bodies.usage(content)
+        replica.answered += 1
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
         row.update(prompt_tokens=usage.prompt_tokens, cached_tokens=cached, completion_tokens=usage.completion_tokens)
         return web.Response(body=content, headers=headers)

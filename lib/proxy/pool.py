@@ -5,7 +5,7 @@ import time
 
 import aiohttp
 
-from ..sync import Broadcast, Replica
+from ..sync import Broadcast, Replica, policy
 from ..sync.checks import Misconfigured, check, read_info
 from ..sync.fleet import Fleet
 from ..sync.pause import Pause
@@ -45,6 +45,8 @@ class Pool:
             await self._pause.release(replica)
             # /health stays 200 while an engine is stuck. A token is proof.
             await replica.ok("POST", "/v1/completions", {"model": info.model, "prompt": "Hi", "max_tokens": 1})
+            if self._config.check_policy:
+                await policy.take_baseline(replica)
             await self._broadcast.reconcile(replica)  # drops what it has lost, before it gets any rollout
         except (Trouble, Misconfigured) as error:
             denied = isinstance(error, Trouble) and error.status in (401, 403)
@@ -69,7 +71,7 @@ class Pool:
     async def _until_fault(self, replica: Replica) -> str:
         config = self._config
         answered = looked = time.monotonic()
-        tokens, stalled_s = None, 0.0
+        tokens, progress, stalled_s = None, None, 0.0
         while True:
             await asyncio.sleep(config.poll_s)
             busy = bool(replica.rollouts) and not replica.paused
@@ -89,11 +91,14 @@ class Pool:
             figures = metrics.watched(page) if isinstance(page, str) else {}
             if figures:
                 self._records.add("replicas", {"replica": replica.index, "open": len(replica.rollouts), **figures})
-            # A stuck engine can take its metrics page with it. One that has no counters at all cannot be judged.
-            previous = tokens
+            # A stuck engine can take its metrics page with it, so a missing page is no progress, and an answer is.
+            previous = progress
             if "generation_tokens" in figures:
                 tokens = figures["generation_tokens"] + figures.get("prompt_tokens", 0)
-            if tokens is None or tokens != previous or not replica.rollouts:
+            elif isinstance(page, str) and progress is None:
+                self._fleet.event("warning", replica, warning="reports no token counts, so a stuck engine goes unseen")
+            progress = (tokens, replica.answered)
+            if tokens is None or progress != previous or not replica.rollouts:
                 stalled_s = 0.0
             elif busy and not replica.paused:
                 stalled_s += now - looked

@@ -6,7 +6,8 @@ too busy, and both must ignore a match that is only the chat template. They diff
 published   A block is common once every replica has served it or two different blocks have followed it. Only a match
             beyond the last common block counts.
 prefix      A match that covers a whole earlier prompt is a sibling rollout or a next turn, and counts in full. Any
-            other is worth the share of the remaining prefill that it saves, and tolerates that share of `imbalance`.
+            other is worth the share of the remaining prefill that it saves. It tolerates that share of half of
+            `imbalance`, which leaves the other half for its siblings.
 """
 
 from bisect import bisect_left
@@ -23,6 +24,11 @@ class Decision(NamedTuple):
     replica: int
     kind: Literal["affinity", "spill", "unmatched"]
     matched_blocks: int  # on the chosen replica
+
+
+def default_imbalance(rule: Rule, group_size: int = 8) -> int:
+    """The published rule allows one group. Two groups often start on one replica together, and then that splits one."""
+    return group_size if rule == "published" else 2 * group_size
 
 
 def block_hashes(prompt: Sequence[int] | str, block_size: int, namespace: Hashable = None) -> list[int]:
@@ -42,12 +48,18 @@ def block_hashes(prompt: Sequence[int] | str, block_size: int, namespace: Hashab
 
 class Router:
     def __init__(
-        self, replicas: int, rule: Rule = "prefix", block_size: int = 16, imbalance: int = 8, capacity: int = 200_000
+        self,
+        replicas: int,
+        rule: Rule = "prefix",
+        block_size: int = 16,
+        imbalance: int | None = None,
+        capacity: int = 200_000,
     ) -> None:
         if rule not in RULES:
             raise ValueError(f"The routing rule must be one of {', '.join(RULES)}, not {rule!r}.")
         self.replicas, self.rule, self.block_size = replicas, rule, block_size
-        self.imbalance, self.capacity = imbalance, capacity
+        self.imbalance = default_imbalance(rule) if imbalance is None else imbalance
+        self.capacity = capacity
         self._served_by: dict[int, int] = {}  # block hash -> one bit a replica; least recently used first
         self._prompt_ends: set[int] = set()
         self._successor: dict[int, int | None] = {}  # None once there have been two
@@ -71,7 +83,7 @@ class Router:
         elif depth[best] and hashes[depth[best] - 1] in self._prompt_ends:
             worth = 1.0
         else:
-            worth = (depth[best] - depth[idle]) / (len(hashes) - depth[idle] or 1)
+            worth = (depth[best] - depth[idle]) / (len(hashes) - depth[idle] or 1) / 2
 
         if worth and load[best] - least <= worth * self.imbalance:
             decision = Decision(best, "affinity", depth[best])

@@ -9,8 +9,8 @@ import contextlib
 import itertools
 import time
 
-from . import policy
 from .fleet import Fleet
+from .inspector import Inspector
 from .install import Installer, LoadError
 from .paths import FreshPaths
 from .pause import Pause
@@ -19,7 +19,6 @@ from .versions import Copy, Version
 
 RETIRED_NAMES_KEPT = 10_000
 UNLOAD_WAIT_S = 2.0
-INERT_VERSIONS_BEFORE_WARNING = 5
 
 
 class Broadcast:
@@ -28,17 +27,16 @@ class Broadcast:
     ) -> None:
         self._fleet, self._pause = fleet, pause
         self._load_timeout_s, self._grace_s, self._retry_s = load_timeout_s, grace_s, retry_s
-        self._check_policy = check_policy
+        self._inspector = Inspector(fleet, pause, retry_s) if check_policy else None
         self.live: dict[str, Version] = {}  # oldest first
         self.retired: dict[str, bool] = {}  # True if the trainer unloaded the name, False if its load was undone
         self._installers = {replica: Installer(replica) for replica in fleet.replicas}
         self._paths = FreshPaths()
         self._serials = itertools.count(1)
-        self._inert_versions = 0
 
     async def load(self, name: str, path: str) -> Version:
         """Returns once every replica that is up serves the version, or some do and the grace period is over."""
-        held = any(replica.listed.get(name, {}).get("root") == path for replica in self._fleet.replicas)
+        held = [str(card.get("root")) for r in self._fleet.replicas for card in r.listed.values() if card.get("parent")]
         version = Version(name, await self._paths.for_load(path, held), next(self._serials))
         self._drop(name)
         self.retired.pop(name, None)
@@ -69,7 +67,8 @@ class Broadcast:
         lacking = [r.index for r in self._fleet.replicas if r not in version.copies or not version.copies[r].loaded]
         warning = f"{name} is live without {self._why(version)}" if lacking else ""
         self._fleet.event("published", name=name, seconds=_since(version), lacking=lacking, warning=warning)
-        self._warn_if_inert()
+        if self._inspector:
+            self._inspector.warn_if_inert(self.live.values())
         return version
 
     async def unload(self, name: str) -> bool:
@@ -118,7 +117,7 @@ class Broadcast:
         while copy.state == "loading":
             copy.tries += 1
             try:
-                async with installer.turn:
+                async with installer.turn, self._pause.if_required(replica):
                     await installer.load(version)
                 copy.state = "checking"
             except Trouble as trouble:
@@ -131,51 +130,11 @@ class Broadcast:
         seconds = round(time.monotonic() - started, 4)
         retried_for = {"retried_for": copy.error} if copy.tries > 1 else {}
         self._fleet.event("loaded", replica, name=version.name, tries=copy.tries, seconds=seconds, **retried_for)
-        if self._check_policy:
-            await self._check(version, replica, copy)
+        if self._inspector:
+            await self._inspector.check(version, replica, copy)
         if copy.state == "checking":
             copy.state = "serving"
             self._fleet.event("serving", replica, name=version.name, gap=copy.probe and copy.probe.gap)
-
-    async def _check(self, version: Version, replica: Replica, copy: Copy) -> None:
-        await self._fleet.until(lambda: not (self._pause.active and replica.paused), None)
-        dtype = str(self._fleet.info[replica].get("model_config", "dtype"))
-        deadline = time.monotonic() + policy.TIMEOUT_S
-        while copy.probe is None:
-            try:
-                copy.probe = await policy.probe(replica, version.name, dtype)
-            except Trouble as trouble:
-                if trouble.status == 400 or time.monotonic() > deadline:
-                    self._fleet.event("warning", replica, warning=f"serves {version.name} unchecked: {trouble}")
-                    return
-                await asyncio.sleep(self._retry_s)
-        self._fleet.changed()
-        probes = {r: c.probe for r, c in version.copies.items() if c.probe}
-        for suspect, verdict in policy.judge(probes).items():
-            other, finding = version.copies[suspect], f"with {version.name} {verdict.reason}"
-            if verdict.sure and other.state != "barred":
-                other.state = "barred"
-                suspect.interrupt(version.name)
-                self._fleet.event(
-                    "barred", suspect, name=version.name, warning=f"{finding}. It gets none of its rollouts."
-                )
-            elif not verdict.sure:
-                self._fleet.event("warning", suspect, name=version.name, warning=finding)
-        if copy.probe.gap == 0:  # either untrained or wrong: hear the others first, if they are about to answer
-            copies = version.copies.values()
-            await self._fleet.until(lambda: all(c.probe for c in copies if c.state == "checking"), policy.TIMEOUT_S)
-
-    def _warn_if_inert(self) -> None:
-        # With no witness nothing is sure, but an adapter that never has an effect anywhere is worth a word.
-        newest = next((v for v in reversed(self.live.values()) if any(c.probe for c in v.copies.values())), None)
-        inert = newest and all(copy.probe.gap == 0 for copy in newest.copies.values() if copy.probe)
-        self._inert_versions = self._inert_versions + 1 if inert else 0
-        if self._inert_versions == INERT_VERSIONS_BEFORE_WARNING:
-            self._fleet.event(
-                "warning",
-                warning=f"{self._inert_versions} versions in a row answer exactly as the base model on every replica: "
-                "either no reward has varied yet, or the adapter's tensor names do not match the served model",
-            )
 
     def _failure(self, version: Version) -> str | None:
         """Why the load can never succeed, if that is known."""

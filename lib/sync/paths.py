@@ -1,7 +1,7 @@
 """Keeps a replica from reading an overwritten folder.
 
 A mount goes on showing a path's old files for seconds after they are replaced, and a load of those succeeds. So an
-adapter published again at the same path is loaded from a copy at a path that no mount has seen.
+adapter whose path may have been used before is loaded from a copy, at a path that no mount has seen.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import logging
 import secrets
 import shutil
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -17,11 +18,14 @@ log = logging.getLogger(__name__)
 class FreshPaths:
     def __init__(self) -> None:
         self._used: set[str] = set()
+        self._earlier_runs: set[Path] = set()  # folders that someone published in before this proxy
         self._copies: set[str] = set()
         self._released: deque[str] = deque()
 
-    async def for_load(self, path: str, held_by_a_replica: bool) -> str:
-        reused = held_by_a_replica or path in self._used
+    async def for_load(self, path: str, held: Iterable[str]) -> str:
+        """`held` is the path of every adapter that the replicas list."""
+        self._earlier_runs |= {Path(root).parent for root in held if root not in self._used}
+        reused = path in self._used or Path(path).parent in self._earlier_runs
         self._used.add(path)
         if not (reused and Path(path, "adapter_config.json").is_file()):
             return path
@@ -32,6 +36,7 @@ class FreshPaths:
         except OSError as error:
             log.warning("%s was loaded before and could not be copied (%s). A mount may serve old files.", path, error)
             return path
+        self._used.add(copy)
         self._copies.add(copy)
         return copy
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 import msgspec
 
@@ -58,6 +58,22 @@ class Pause:
             self._abandon("the load failed or the trainer went away")
             raise
         self._renew()
+
+    @contextlib.asynccontextmanager
+    async def if_required(self, replica: Replica) -> AsyncIterator[None]:
+        """An old vLLM must be paused for every load, also for one that comes after the trainer's pause has ended."""
+        if replica.paused or self._fleet.info[replica].can_overlap:
+            yield
+            return
+        replica.paused = True
+        try:
+            await replica.ok("POST", "/pause?mode=keep&clear_cache=false")
+            yield
+        finally:
+            if not self.active:
+                replica.paused = False
+                with contextlib.suppress(Trouble):
+                    await replica.ok("POST", "/resume")
 
     async def _pause_one(self, replica: Replica, query: str) -> None:
         try:

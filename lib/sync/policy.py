@@ -7,15 +7,17 @@ rollout does.
 """
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from .replica import Replica
+from .replica import Replica, Trouble
 
 K = TypeVar("K", bound=Hashable)
+Scores = Sequence[Sequence[float]]  # for each text, the log-probabilities of the likeliest next tokens
 
 TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
 TOP_TOKENS = 5
@@ -23,7 +25,7 @@ TIMEOUT_S = 5.0
 
 # A gap below this may be rounding that depends on the batch, and is no evidence of an adapter. See docs/benchmarks.md.
 NOISE_FLOAT32 = 1e-4
-NOISE_16_BIT = 0.08
+NOISE_16_BIT = 0.15
 
 
 class Probe(NamedTuple):
@@ -52,14 +54,29 @@ def noise_floor(dtype: str) -> float:
     return NOISE_FLOAT32 if dtype.endswith("float32") else NOISE_16_BIT
 
 
+async def take_baseline(replica: Replica) -> None:
+    """Note how the base model answers while the replica has no rollouts."""
+    replica.idle_base = None
+    with contextlib.suppress(Trouble):  # the check can do without
+        replica.idle_base = await _scores(replica, next(iter(replica.listed)))
+
+
+async def _scores(replica: Replica, model: str) -> Scores:
+    return await asyncio.gather(*(_score(replica, model, text) for text in TEXTS))
+
+
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
+    noise = noise_floor(dtype)
     # Sent together, the two tend to share a batch and so its rounding.
-    models = (name, next(iter(replica.listed)))
-    scores = await asyncio.gather(*(_score(replica, model, text) for text in TEXTS for model in models))
-    return Probe(gap(scores[::2], scores[1::2]), noise_floor(dtype))
+    adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, next(iter(replica.listed))))
+    bases = [replica.idle_base or base]
+    # In a mixed batch, vLLM 0.27.1's CPU build gives base-model requests whichever adapter is in its last slot.
+    if gap(base, bases[0]) <= noise:
+        bases.append(base)
+    return Probe(min(gap(adapted, each) for each in bases), noise)
 
 
-def gap(adapted: Sequence[Sequence[float]], base: Sequence[Sequence[float]]) -> float:
+def gap(adapted: Scores, base: Scores) -> float:
     """Compares the likeliest tokens by rank, which needs no agreement on which tokens they are."""
     pairs = [pair for rows in zip(adapted, base, strict=True) for pair in zip(*map(_falling, rows), strict=False)]
     return sum(abs(a - b) for a, b in pairs) / max(len(pairs), 1)

@@ -1,6 +1,7 @@
 """One vLLM server: how to call it, and what is known about it."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -47,7 +48,9 @@ class Replica:
         self.why_down = "not reached yet"
         self.unusable = False  # down for a reason that waiting will not mend
         self.paused = False
+        self.answered = 0
         self.listed: dict[str, dict[str, Any]] = {}  # its /v1/models at the last look, base model first
+        self.idle_base: Sequence[Sequence[float]] | None = None  # for the policy check
         self.rollouts: dict[asyncio.Timeout, str] = {}  # the open ones, and the model each names
 
     def __str__(self) -> str:

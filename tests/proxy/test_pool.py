@@ -43,6 +43,26 @@ async def test_a_long_silent_rollout_is_no_fault(rig):
     assert not rig.events("down") and not any(replica.aborted for replica in rig.replicas)
 
 
+async def test_answers_are_progress_when_the_metrics_page_fails(rig):
+    await rig.start(1, stall_s=0.5)
+    await eventually(lambda: rig.replicas[0].tokens)
+    await asyncio.sleep(0.1)
+    rig.gateways[0].faults = [Fault("status", "/metrics")]
+    rig.replicas[0].hold = True
+    long_one = asyncio.create_task(rig.rollout("base"))
+    for _ in range(20):
+        await rig.rollout("base", max_tokens=1)
+        await asyncio.sleep(0.05)
+    rig.replicas[0].hold = False
+    assert (await long_one).status == 200 and not rig.events("down")
+
+
+async def test_a_rollout_that_a_replica_aborts_is_redone(rig):
+    await rig.start()
+    rig.replicas[0].finish_reason = "abort"
+    assert await rig.servers_of("base") == {1}
+
+
 async def test_a_hang_that_outlasts_its_version_is_served_from_a_live_one(rig):
     await rig.start(grace_s=0.01, stall_s=3600, check_policy=False)
     await rig.load("v1", effect=1.0)

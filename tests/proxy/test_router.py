@@ -45,7 +45,7 @@ def test_the_published_rule_discounts_what_every_replica_has():
 
 
 def test_a_template_is_worth_its_share_of_the_imbalance():
-    for load, replica in [(2, 0), (3, 1)]:  # one block in four: 8 / 4
+    for load, replica in [(2, 0), (3, 1)]:  # one block in four, of half of 16
         router = Router(2, block_size=4)
         router.route(problem(1), {0: 0})
         assert router.route(problem(2), {0: load, 1: 0}).replica == replica

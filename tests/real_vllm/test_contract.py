@@ -195,7 +195,7 @@ async def test_a_disconnect_frees_the_requests_blocks(server):
 
 async def test_what_trl_1_20_sends(server):
     fields = {"seed": 2**63 - 1, "logprobs": 8, "return_tokens_as_token_ids": True, "cache_salt": "v1", "top_k": 0}
-    first, second = [(await server.complete(max_tokens=48, temperature=3, **fields)).json["choices"][0] for _ in "12"]
+    first, second = [(await server.complete(max_tokens=48, temperature=2, **fields)).json["choices"][0] for _ in "12"]
     assert first["token_ids"] == second["token_ids"]
     for token, top in zip(first["token_ids"], first["logprobs"]["top_logprobs"], strict=True):
         assert f"token_id:{token}" in top and len(top) in (8, 9)
@@ -216,7 +216,7 @@ async def test_chat_and_streams(server):
     assert last.strip() == "[DONE]"
 
 
-@pytest.mark.parametrize("fields", [{"max_tokens": 200}, {"prompt": []}, {"prompt": [10**6]}, {"temperature": -1}])
+@pytest.mark.parametrize("fields", [{"max_tokens": 200}, {"prompt": []}, {"prompt": [10**6]}, {"temperature": 3}])
 async def test_bad_requests_are_400(server, fields):
     answer = await server.complete(**fields)
     assert answer.status == 400 and answer.json["error"]["message"]

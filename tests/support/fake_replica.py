@@ -38,6 +38,9 @@ class FakeReplica:
         self.hold = False  # rollouts stay open, and tokens keep coming
         self.stuck = False  # the engine does nothing, and /health stays 200
         self.ignores_adapters = False
+        self.leaks_into_base = 0
+        self.finish_reason = "stop"
+        self.loads_while_running = 0
         self.lora_routes = True
         self.open = self.aborted = self.tokens = 0
 
@@ -73,6 +76,7 @@ class FakeReplica:
             await asyncio.sleep(0.01)
         match request.path:
             case "/v1/load_lora_adapter" if self.lora_routes:
+                self.loads_while_running += not self.paused
                 return self._load(body["lora_name"], Path(body["lora_path"]))
             case "/v1/unload_lora_adapter" if self.lora_routes:
                 known = self.adapters.pop(body["lora_name"], None)
@@ -144,6 +148,7 @@ class FakeReplica:
         if body.get("max_tokens", 1) > 4096:
             return error(400, "This model's maximum context length is 4096 tokens.")
         effect = self.adapters[name][1] if name in self.adapters and not self.ignores_adapters else 0
+        effect = effect if name in self.adapters else self.leaks_into_base
         is_rollout = body.get("max_tokens") != 1
         self.open += 1
         try:
@@ -168,7 +173,9 @@ class FakeReplica:
                 "model": name,
                 "weights": effect,
                 "cache_from": self.cache.setdefault(name, effect),
-                "choices": [{"logprobs": {"top_logprobs": [{"token_id:7": -2.0 + effect}]}}],
+                "choices": [
+                    {"finish_reason": self.finish_reason, "logprobs": {"top_logprobs": [{"token_id:7": -2.0 + effect}]}}
+                ],
                 "usage": {"prompt_tokens": 40, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 32}},
             }
         )

@@ -149,6 +149,18 @@ async def test_a_mount_that_still_shows_the_old_files_cannot_serve_them(rig, new
     assert not list(rig.bucket.glob("v1-*"))
 
 
+async def test_nor_can_it_when_the_name_was_unloaded_or_on_a_second_resume(rig):
+    await rig.start(1)
+    rig.late(0, 0.2, miss_s=0)
+    for name in ("v1", "v2"):
+        await rig.load(name, effect=1.0)
+    await rig.unload("v1")
+    for effect in (2.0, 3.0):
+        await rig.new_proxy()
+        await rig.load("v1", effect)
+        assert (await rig.rollout("v1")).json["weights"] == effect
+
+
 async def test_a_rollout_running_on_the_old_weights_is_redone(rig):
     await rig.start(1)
     await rig.load("v1", effect=1.0)

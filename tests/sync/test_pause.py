@@ -34,6 +34,14 @@ async def test_an_old_vllm_makes_overlap_fall_back_to_pause(rig):
     assert paused(rig) == [True, True]
 
 
+async def test_an_old_vllm_is_paused_for_a_late_load_too(rig):
+    await rig.start([FakeReplica(seed, version="0.22.1") for seed in (0, 1)], grace_s=0.05)
+    rig.late(1, 0.4, miss_s=0)
+    await rig.load("v1")
+    await eventually(lambda: rig.serving("v1") == {0, 1} and paused(rig) == [False, False])
+    assert [replica.loads_while_running for replica in rig.replicas] == [0, 0]
+
+
 async def test_a_trainer_that_dies_after_the_pause_leaves_nobody_paused(rig):
     await rig.start(sync="pause", pause_lease_s=0.2)
     await rig.post("/pause?mode=keep")

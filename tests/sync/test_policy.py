@@ -35,11 +35,31 @@ async def test_a_witness_that_comes_late_still_bars(rig):
     await eventually(lambda: rig.serving("v1") == {1})
 
 
+async def test_a_replica_that_was_caught_needs_no_new_witness_until_it_mends(rig):
+    await rig.start()
+    rig.replicas[1].ignores_adapters = True
+    await rig.load("v1")
+    rig.gateways[0].faults = [Fault("status", "/v1/completions", times=6, status=400)]
+    await rig.load("v2")
+    assert await rig.servers_of("v2") == {0}
+    rig.replicas[1].ignores_adapters = False
+    await rig.load("v3")
+    assert await rig.servers_of("v3") == {0, 1}
+
+
 async def test_the_untrained_adapter_raises_no_alarm(rig):
     await rig.start()
     await rig.load("v1", effect=0.0)
     assert await rig.servers_of("v1") == {0, 1}
     assert not rig.events("barred", "warning")
+
+
+@pytest.mark.parametrize("effect", [0.0, 1.0])
+async def test_an_adapter_that_leaks_into_base_model_answers_raises_no_alarm(rig, effect):
+    await rig.start()
+    rig.replicas[0].leaks_into_base = 1.0
+    await rig.load("v1", effect)
+    assert [event["gap"] for event in rig.events("serving")] == [effect, effect]
 
 
 async def test_versions_that_never_have_an_effect_are_one_warning(rig):

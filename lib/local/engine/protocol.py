@@ -19,7 +19,7 @@ class Completion(msgspec.Struct):
     prompt: list[int] | str | None = None
     messages: list[dict[str, str]] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_k: int = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_p: Fraction = 0.0

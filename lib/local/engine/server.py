@@ -102,7 +102,7 @@ class Server:
 
     async def models(self, _: web.Request) -> web.Response:
         config = self.engine.config
-        cards = [(self.name, config.model, None, config.max_model_len)]
+        cards: list[tuple] = [(self.name, config.model, None, config.max_model_len)]
         cards += [(adapter.name, adapter.path, self.name, None) for adapter in self.adapters.values()]
         data = [
             dict(zip(("id", "root", "parent", "max_model_len"), card, strict=True), object="model") for card in cards
