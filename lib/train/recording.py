@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from .. import runfolder
@@ -34,8 +35,14 @@ class Recorder(TrainerCallback):
             with self._metrics.open("a") as file:
                 file.write(_line(entry))
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        folder, model = Path(args.output_dir, f"checkpoint-{state.global_step}"), parts["model"]
+        # Under FSDP2 the trainer writes only shards, which neither PEFT nor vLLM can load.
+        shards = {name: v for name, v in model.state_dict().items() if "lora_" in name and isinstance(v, DTensor)}
+        whole = {name: shard.full_tensor().cpu() for name, shard in shards.items()}  # on every rank
+        if whole and state.is_world_process_zero:
+            model.save_pretrained(str(folder), state_dict=whole, save_embedding_layers=False)
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # every rank writes files of its own
         if state.is_world_process_zero:
-            runfolder.seal(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            runfolder.seal(folder)
