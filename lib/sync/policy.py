@@ -21,11 +21,13 @@ Scores = Sequence[Sequence[float]]  # for each text, the log-probabilities of th
 
 TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
 TOP_TOKENS = 5
+TRIES = 3
 TIMEOUT_S = 5.0
 
 # A gap below this may be rounding that depends on the batch, and is no evidence of an adapter. See docs/benchmarks.md.
 NOISE_FLOAT32 = 1e-4
 NOISE_16_BIT = 0.15
+IDENTICAL = 1e-5  # the same request in another batch differs by about 1e-6 in float32
 
 
 class Probe(NamedTuple):
@@ -67,13 +69,21 @@ async def _scores(replica: Replica, model: str) -> Scores:
 
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     noise = noise_floor(dtype)
+    for _ in range(TRIES):
+        measured = await _gap_now(replica, name, noise)
+        if not IDENTICAL < measured <= noise:  # in between, it may be only that the two were in different batches
+            break
+    return Probe(measured if measured > IDENTICAL else 0.0, noise)
+
+
+async def _gap_now(replica: Replica, name: str, noise: float) -> float:
     # Sent together, the two tend to share a batch and so its rounding.
     adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, next(iter(replica.listed))))
     bases = [replica.idle_base or base]
     # In a mixed batch, vLLM 0.27.1's CPU build gives base-model requests whichever adapter is in its last slot.
     if gap(base, bases[0]) <= noise:
         bases.append(base)
-    return Probe(min(gap(adapted, each) for each in bases), noise)
+    return min(gap(adapted, each) for each in bases)
 
 
 def gap(adapted: Scores, base: Scores) -> float:

@@ -1,6 +1,7 @@
 import pytest
 
 from lorasync.local.gateway import Fault
+from lorasync.sync import policy
 from lorasync.sync.policy import Probe, judge
 from support.rig import eventually
 
@@ -17,6 +18,20 @@ async def test_a_replica_serving_the_base_model_is_named_and_gets_no_rollouts(ri
     await eventually(lambda: rig.events("barred"))
     (event,) = rig.events("barred")
     assert event["replica"] == 1 and rig.gateways[1].url in event["message"]
+
+
+@pytest.mark.parametrize("rounding", [[2e-7], [5e-5, 5e-5, 0.0]])
+async def test_rounding_that_depends_on_the_batch_does_not_hide_it(rig, monkeypatch, rounding):
+    measure, errors = policy._gap_now, iter(rounding)
+
+    async def in_another_batch(replica, *arguments):
+        return await measure(replica, *arguments) + (next(errors) if replica.index else 0)
+
+    monkeypatch.setattr(policy, "_gap_now", in_another_batch)
+    await rig.start()
+    rig.replicas[1].ignores_adapters = True
+    await rig.load("v1")
+    assert await rig.servers_of("v1") == {0}
 
 
 async def test_one_good_replica_outweighs_two_bad(rig):
