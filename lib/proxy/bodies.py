@@ -1,10 +1,13 @@
 """Reads the few fields the proxy needs from requests and replies. The bytes themselves are forwarded as they came."""
 
+import functools
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from ..sync.replica import Trouble
+
+Prompt = list[int] | str
 
 
 class BadRequest(Exception):
@@ -13,7 +16,7 @@ class BadRequest(Exception):
 
 class Rollout(NamedTuple):
     model: str | None
-    prompt: list[int] | str
+    prompt: Prompt
     cache_salt: str | None
 
 
@@ -23,11 +26,7 @@ class _Common(msgspec.Struct, kw_only=True):
 
 
 class _Completion(_Common):
-    prompt: list[int] | str
-
-
-class _Batch(_Common):
-    prompt: Annotated[list[list[int] | str], msgspec.Meta(min_length=1)]
+    prompt: msgspec.Raw
 
 
 class _Chat(_Common):
@@ -74,16 +73,20 @@ def decode(body: bytes, shape: Any) -> Any:
         raise BadRequest(f"Invalid request body: {error}") from None
 
 
-def _completion(body: bytes) -> Rollout:
+@functools.lru_cache(maxsize=4)  # a group's rollouts arrive together, with one prompt
+def _prompt(text: bytes) -> Prompt:
     try:
-        request = decode(body, _Completion)
+        return decode(text, Prompt)
     except BadRequest as single:
-        try:
-            request = decode(body, _Batch)
+        try:  # a batch goes where its first prompt would
+            return decode(text, Annotated[list[Prompt], msgspec.Meta(min_length=1)])[0]
         except BadRequest:
-            raise single from None
-        request.prompt = request.prompt[0]  # a batch goes where its first prompt would
-    return Rollout(request.model, request.prompt, request.cache_salt)
+            raise BadRequest(f"{single}, in `prompt`") from None
+
+
+def _completion(body: bytes) -> Rollout:
+    request = decode(body, _Completion)
+    return Rollout(request.model, _prompt(bytes(request.prompt)), request.cache_salt)
 
 
 def _chat(body: bytes) -> Rollout:

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -53,6 +54,7 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
         lora_rank_limit(expected.rank or 1)
         config = ProxyConfig(expected=expected, **options)
         allow_many_connections()
+        gc.set_threshold(20_000)  # at the default, every open request is searched for garbage again and again
         return uvloop.run(_serve(config, port))
     except (ValueError, OverflowError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -64,6 +64,7 @@ class Router:
         self._prompt_ends: set[int] = set()
         self._successor: dict[int, int | None] = {}  # None once there have been two
         self._last = -1
+        self._latest: tuple[object, list[int]] = None, []
 
     def __len__(self) -> int:
         return len(self._served_by)
@@ -73,14 +74,16 @@ class Router:
         if self.rule == "round_robin":
             self._last = self._in_turn(load)
             return Decision(self._last, "unmatched", 0)
-        hashes = block_hashes(prompt, self.block_size, namespace)
+        if (prompt, self.block_size, namespace) != self._latest[0]:  # siblings come one after another
+            self._latest = (prompt[:], self.block_size, namespace), block_hashes(prompt, self.block_size, namespace)
+        hashes = self._latest[1]
         depth = {replica: self.matched_blocks(hashes, replica) for replica in load}
         least = min(load.values())
         idle = self._in_turn([replica for replica in load if load[replica] == least])
         best = min(load, key=lambda replica: (-depth[replica], load[replica], replica != idle))
         if self.rule == "published":
             worth = float(depth[best] > self.common_blocks(hashes))
-        elif depth[best] and hashes[depth[best] - 1] in self._prompt_ends:
+        elif self._continues(hashes, depth[best], isinstance(prompt, str)):
             worth = 1.0
         else:
             worth = (depth[best] - depth[idle]) / (len(hashes) - depth[idle] or 1) / 2
@@ -90,7 +93,7 @@ class Router:
         else:
             self._last = idle
             decision = Decision(idle, "spill" if worth == 1 else "unmatched", depth[idle])
-        self._remember(hashes, decision.replica, isinstance(prompt, str))
+        self._remember(hashes, decision, isinstance(prompt, str))
         return decision
 
     def matched_blocks(self, hashes: Sequence[int], replica: int) -> int:
@@ -110,13 +113,18 @@ class Router:
         """The replica's cache may be gone."""
         self._served_by = {digest: bits & ~(1 << replica) for digest, bits in self._served_by.items()}
 
+    def _continues(self, hashes: Sequence[int], depth: int, is_text: bool) -> bool:
+        """Whether the match covers a whole earlier prompt. Text that differs in its remainder alone is a new prompt."""
+        return depth > 0 and hashes[depth - 1] in self._prompt_ends and not (is_text and depth == len(hashes) - 1)
+
     def _in_turn(self, replicas: Iterable[int]) -> int:
         return min(replicas, key=lambda replica: (replica - self._last - 1) % self.replicas)
 
-    def _remember(self, hashes: list[int], replica: int, has_remainder: bool) -> None:
-        served_by, bit = self._served_by, 1 << replica
-        for digest in reversed(hashes):  # so that a block is never evicted before those after it
-            served_by[digest] = served_by.pop(digest, 0) | bit
+    def _remember(self, hashes: list[int], decision: Decision, has_remainder: bool) -> None:
+        served_by, bit = self._served_by, 1 << decision.replica
+        if decision.matched_blocks < len(hashes):  # a sibling teaches nothing new
+            for digest in reversed(hashes):  # so that a block is never evicted before those after it
+                served_by[digest] = served_by.pop(digest, 0) | bit
         if self.rule == "published":
             for digest, following in pairwise(hashes):
                 if self._successor.setdefault(digest, following) != following:

@@ -22,12 +22,12 @@ def test_hashes_cover_whole_blocks_and_all_before_them():
     assert block_hashes([1, 2], 2, "v1") != block_hashes([1, 2], 2, "v2")
 
 
-@pytest.mark.parametrize("rule", ["prefix", "published"])
-def test_affinity_holds_up_to_eight_more_in_flight(rule):
+@pytest.mark.parametrize(("rule", "allowed"), [("prefix", 16), ("published", 8)])
+def test_affinity_holds_up_to_the_rules_imbalance(rule, allowed):
     router = Router(2, rule, block_size=4)
     assert router.route(problem(1), {0: 0, 1: 0}) == (0, "unmatched", 0)
-    assert router.route(problem(1), {0: 8, 1: 0}) == (0, "affinity", 4)
-    assert router.route(problem(1), {0: 9, 1: 0}) == (1, "spill", 0)
+    assert router.route(problem(1), {0: allowed, 1: 0}) == (0, "affinity", 4)
+    assert router.route(problem(1), {0: allowed + 1, 1: 0}) == (1, "spill", 0)
 
 
 def test_the_published_rule_discounts_a_block_with_two_successors():
