@@ -5,12 +5,14 @@ from .fleet import replicas
 from .local import start
 from .planning import describe, plan
 from .recipe import Recipe, load_recipe
+from .task import filter_problems
 
 __all__ = [
     "Recipe",
     "describe",
     "doctor",
     "download",
+    "filter_problems",
     "load_recipe",
     "logs",
     "plan",

@@ -11,8 +11,9 @@ from .. import runfolder
 from ..errors import InputError
 from . import local
 from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
-from .prepare import Say, check_same_recipe
+from .prepare import check_same_recipe
 from .recipe import Recipe
+from .task import Say
 
 Yes = bool | Callable[[str], bool]
 
@@ -95,7 +96,7 @@ def status(run: str | Path | None = None, namespace: str = "") -> list[dict[str,
     hub, labels = _hub_and_labels(run, namespace)
     return [
         {
-            "run": job.labels[RUN_LABEL],
+            "run": (job.labels or {})[RUN_LABEL],
             "job": name_of(job),
             "stage": job.status.stage,
             "detail": " ".join(filter(None, [job.flavor, job.url, job.status.message])),

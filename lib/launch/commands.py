@@ -11,6 +11,7 @@ from . import api, planning
 from .local import progress_line
 from .presets import PRESETS
 from .recipe import Recipe, parse_setting, resolve
+from .task import filter_problems
 
 
 def parser() -> argparse.ArgumentParser:
@@ -29,9 +30,11 @@ def parser() -> argparse.ArgumentParser:
     logs = add("logs", _logs, "show the log of one of a run's Jobs")
     stop = add("stop", _stop, "end a run")
     download = add("download", _download, "copy a run from its bucket")
+    report = add("report", _report, "draw a run's figures, and say what limits it")
+    sift = add("filter", _filter, "keep the problems that the recipe's model sometimes solves")
     add("proxy", None, "the proxy alone, for any TRL script")
 
-    for sub in (run, plan, doctor):
+    for sub in (run, plan, doctor, sift):
         optional: dict[str, Any] = {"nargs": "?", "default": "smoke"} if sub is doctor else {}
         sub.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of {', '.join(PRESETS)}", **optional)
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one recipe key")
@@ -48,6 +51,13 @@ def parser() -> argparse.ArgumentParser:
     logs.add_argument("--follow", action="store_true", help="keep printing until the Job ends")
     download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
     download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
+    report.add_argument("source", type=Path, metavar="DIR", help="a run folder, trainer_state.json or Trackio CSV")
+    report.add_argument("--out", type=Path, metavar="DIR", help="where the report goes (default: report/ in the run)")
+    report.add_argument("--run", dest="name", metavar="NAME", help="which run, if a CSV file holds several")
+    sift.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new .jsonl file")
+    sift.add_argument("--samples", type=int, default=16, help="tries a problem (default: %(default)s)")
+    sift.add_argument("--low", type=float, default=0.2, help="the lowest pass rate kept (default: %(default)s)")
+    sift.add_argument("--high", type=float, default=0.8, help="the highest (default: %(default)s)")
     return top
 
 
@@ -104,6 +114,17 @@ def _logs(args: argparse.Namespace) -> None:
 
 def _stop(args: argparse.Namespace) -> None:
     _say("Stopped." if api.stop(args.run, args.namespace) else "It had already ended.")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from ..analysis.report import write_report  # pandas and matplotlib take a second to import
+
+    written = write_report(args.source, args.out, args.name)
+    _say(f"{written.text}\n\nThe report and its figures are in {written.folder}.")
+
+
+def _filter(args: argparse.Namespace) -> None:
+    filter_problems(_recipe(args), args.out, samples=args.samples, low=args.low, high=args.high, say=_say)
 
 
 def _download(args: argparse.Namespace) -> None:

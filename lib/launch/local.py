@@ -14,11 +14,12 @@ from typing import Any
 from .. import runfolder
 from ..errors import InputError, RunError
 from ..proxy import ProxyConfig
-from .fleet import find_vllm
-from .prepare import Say, begin_attempt, prepare
+from .fleet import LocalReplicas, find_vllm
+from .prepare import begin_attempt, prepare
 from .processes import Processes, free_ports
 from .recipe import Recipe
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
+from .task import Say
 
 SYNC_ENABLED = "Adapter-only vLLM sync enabled"
 LOCK = ".lock"
@@ -27,8 +28,8 @@ LOCK = ".lock"
 class LocalRun:
     """A run in progress. Iterating gives each step's metrics and ends with the training."""
 
-    def __init__(self, records: Path, processes: Processes, say: Say) -> None:
-        self._records, self.processes, self._say = records, processes, say
+    def __init__(self, records: Path, processes: Processes, say: Say, token: str = "") -> None:
+        self._records, self.processes, self._say, self._token = records, processes, say, token
         self._step = 0
         self._training = False
         self._proxy_lines = 0
@@ -45,6 +46,11 @@ class LocalRun:
             if over:
                 return
             time.sleep(0.5)
+
+    @property
+    def replicas(self) -> LocalReplicas:
+        """To kill a replica or inject a fault while the run goes on."""
+        return LocalReplicas(self.processes, self._token)
 
     def _roles_running(self) -> set[str]:
         return {self.processes.services[name].role for name in self.processes.running}
@@ -100,10 +106,11 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
 
 @contextlib.contextmanager
 def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> Iterator[LocalRun]:
-    with Processes(folders.records / "logs", {TOKEN_ENV: secrets.token_urlsafe()}) as processes:
+    token = secrets.token_urlsafe()
+    with Processes(folders.records / "logs", {TOKEN_ENV: token}) as processes:
         for service in local_plan(recipe, folders, free_ports(), vllm):
             processes.start(service)
-        yield LocalRun(folders.records, processes, say)
+        yield LocalRun(folders.records, processes, say, token)
 
 
 def launcher_of(out: Path) -> int | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)]
+Requirement = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.\[\],<>=!~*+-]*$")]  # no pip option, path or URL
+Requirements = Annotated[list[Requirement], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]
 Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
 
 NCCL = "TRL would fall back to sending merged weights over NCCL, which separate machines cannot do here"
@@ -31,46 +34,55 @@ class Recipe(BaseModel):
     model: Text = "toy"
     dataset: Text = "toy"
     split: Text = "train"
+    subset: str = ""
+    prompt_column: str = ""
+    answer_column: str = ""
+    prompt_suffix: str = ""
     reward: Text = "boxed"
     steps: Count = 60
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
 
     # The adapter
-    rank: int = Field(1, ge=1, le=512)
+    rank: int = Field(default=1, ge=1, le=512)
     alpha: Count = 2
-    target_modules: Names = Field(["all-linear"], min_length=1)
+    target_modules: Names = Field(default=["all-linear"], min_length=1)
     use_dora: bool = False
     modules_to_save: Names = []
 
     # The optimiser and the batch
     learning_rate: Positive = 3e-3
-    adam_beta2: float = Field(0.95, gt=0, lt=1)
-    group_size: int = Field(8, ge=2)
+    adam_beta2: float = Field(default=0.95, gt=0, lt=1)
+    group_size: int = Field(default=8, ge=2)
     micro_batch: Count = 4
     accumulation: Count = 8
-    token_budget: int = Field(0, ge=0)
+    token_budget: int = Field(default=0, ge=0)
     gradient_checkpointing: bool = False
+    fast_step: bool = False
+    skip_zero_advantages: bool = False
     ranks: Count = 1
     checkpoint_every: Count = 50
 
     # Generation
-    temperature: Positive = 1.0
+    temperature: float = Field(default=1.0, ge=0.01, le=2)  # vLLM refuses more, and quietly raises less
     max_tokens: Count = 48
     context: Count = 256
     in_flight: Count = 64
     queue_size: Count = 64
-    replicas: int = Field(2, ge=1, le=64)
+    replicas: int = Field(default=2, ge=1, le=64)
     engine: Literal["embedded", "vllm"] = "embedded"
+    max_num_seqs: int = Field(default=0, ge=0)
+    token_time_s: float = Field(default=0.0, ge=0, le=1)
     data_parallel_size: Count = 1
     vllm_args: Flags = []
     routing: Literal["prefix", "published", "round_robin"] = "prefix"
 
     # Sync
-    sync: Literal["pause", "overlap"] = "overlap"
+    sync: Literal["pause", "overlap", "background"] = "overlap"
     sync_every: Count = 4
-    max_staleness: int = Field(4, ge=0)
+    max_staleness: int = Field(default=4, ge=0)
     retry_s: Positive = 0.25
-    bucket_lag_s: float = Field(0.0, ge=0, le=120)
+    policy_check: bool = True
+    bucket_lag_s: float = Field(default=0.0, ge=0, le=120)
 
     # Where it runs
     backend: Literal["local", "jobs"] = "local"
@@ -83,12 +95,13 @@ class Recipe(BaseModel):
     trainer_flavor: Text = "h200x2"
     replica_flavor: Text = "h200"
     reshard_after_forward: bool = False
-    namespace: str = Field("", pattern=r"^[\w.-]*$")
-    bucket: str = Field("lorasync", pattern=r"^\w[\w.-]*$")
+    namespace: str = Field(default="", pattern=r"^[\w.-]*$")
+    bucket: str = Field(default="lorasync", pattern=r"^\w[\w.-]*$")
+    pip_packages: Requirements = []
     max_cost_usd: Positive = 5.0
     expected_step_s: Positive = 30.0
-    scheduling_timeout_s: int = Field(900, ge=5, le=43_200)
-    poll_s: float = Field(10.0, gt=0, le=60)
+    scheduling_timeout_s: int = Field(default=900, ge=5, le=43_200)
+    poll_s: float = Field(default=10.0, gt=0, le=60)
 
     @model_validator(mode="after")
     def _keeps_adapter_only_sync(self) -> Self:
@@ -112,6 +125,8 @@ class Recipe(BaseModel):
             raise ValueError(f"token_budget must be 0 or at least context={self.context}, or long samples are dropped.")
         if self.vllm_args and self.engine != "vllm":
             raise ValueError("vllm_args needs engine=vllm.")
+        if self.token_time_s and (self.engine != "embedded" or self.replica_urls):
+            raise ValueError("token_time_s slows only the embedded engine's replicas that this run starts.")
         if self.reward != "boxed" and not self.reward.rpartition(":")[0].endswith(".py"):
             raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {self.reward!r}.")
         return self
@@ -146,6 +161,8 @@ def load_recipe(source: str | Path = "laptop", **changes: Any) -> Recipe:
 
 def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     preset, values = (str(source), {}) if source in PRESETS else _read(Path(source))
+    if callable(changes.get("reward")):
+        changes = {**changes, "reward": _where_defined(changes["reward"])}
     values |= _anchored(changes, Path.cwd())
     if unknown := [key for key in values if key not in Recipe.model_fields]:
         raise InputError(f"There is no recipe key {unknown[0]!r}.{_suggestion(unknown[0], list(Recipe.model_fields))}")
@@ -179,6 +196,18 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
     if preset not in PRESETS:
         raise InputError(f"{path}: there is no preset {preset!r}.{_suggestion(preset, list(PRESETS))}")
     return preset, _anchored(values, path.parent)
+
+
+def _where_defined(function: Any) -> str:
+    """A reward runs in another process, and perhaps on another machine, so it is passed as its file and name."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    if module and module.__name__ != "__main__" and getattr(module, name, None) is function:
+        return f"{getattr(module, '__file__', '')}:{name}"
+    name = name if name.isidentifier() else "score"
+    raise InputError(
+        "A reward runs in another process, so it must be a top-level function in a file of its own. In a notebook, "
+        f'start its cell with `%%writefile reward.py`, put its imports there too, and pass reward="reward.py:{name}".'
+    )
 
 
 def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:

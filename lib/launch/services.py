@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ..proxy.router import default_imbalance
 from ..sync import lora_rank_limit, slots_needed
 from .recipe import Recipe
 
@@ -73,6 +74,7 @@ def replica_flags(recipe: Recipe, index: int) -> list[str]:
         # TRL 1.14.2 sends no seed, so replicas with one seed would return the same samples.
         seed=recipe.seed * 64 + index,
         enable_prompt_tokens_details=True,
+        max_num_seqs=recipe.max_num_seqs or None,
     )
 
 
@@ -88,7 +90,7 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
     for index in range(recipe.replicas):
         port, gateway_port = next(ports), next(ports)
         where = flags(model=recipe.model_source, served_model_name=recipe.model, host="127.0.0.1", port=port)
-        program, env = module("local.engine"), {}
+        program, env = module("local.engine") + flags(token_time_s=recipe.token_time_s or None), {}
         if recipe.engine == "vllm":
             own = VLLM_CPU_FLAGS if vllm.cpu_build else flags(gpu_memory_utilization=round(0.8 / recipe.replicas, 2))
             program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server", *own]
@@ -112,8 +114,9 @@ def proxy_service(recipe: Recipe, replicas: Sequence[str], token_env: str | None
         token_env=token_env,
         sync="pause" if recipe.sync == "pause" else "overlap",
         routing=recipe.routing,
-        imbalance=recipe.group_size,  # any less would split groups as a matter of course
+        imbalance=default_imbalance(recipe.routing, recipe.group_size),
         retry_s=recipe.retry_s,
+        no_policy_check=not recipe.policy_check,
         model=recipe.model,
         max_staleness=recipe.max_staleness,
         rank=recipe.rank,

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,15 @@ def is_correct(completion: str, gold: str) -> bool:
     if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
         return False
     return _grader.equivalent(answer, gold)
+
+
+def score(
+    reward: Callable[..., Any], problem: Mapping[str, Any], texts: Sequence[str], ids: Sequence[Sequence[int]]
+) -> Any:
+    """Call a reward function on one problem's completions, as TRL does."""
+    columns = {name: [value] * len(texts) for name, value in problem.items()}
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    return reward(prompts=columns.pop("prompt"), completions=completions, completion_ids=list(ids), **columns)
 
 
 @dataclass(frozen=True)

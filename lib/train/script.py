@@ -14,7 +14,8 @@ from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
 from .. import runfolder
 from ..launch.recipe import Recipe
 from . import compat
-from .data import load_problems
+from .background import publish_in_background
+from .fast_step import skip_zero_advantages, speed_up
 from .recording import Recorder, rewind_metrics
 from .reward import BoxedReward
 from .user_reward import FileReward
@@ -80,7 +81,7 @@ def train(out: Path, records: Path, server: str, resume: Path | None) -> None:
         model=model,
         args=args,
         peft_config=lora_config(recipe),
-        train_dataset=Dataset.from_list(load_problems(out / runfolder.PROBLEMS)),
+        train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS)),
         reward_funcs=BoxedReward(recipe.max_tokens, tokenizer.eos_token_id) if recipe.reward == "boxed" else own_reward,
         processing_class=tokenizer,
         callbacks=[Recorder(records / runfolder.METRICS)],
@@ -88,6 +89,12 @@ def train(out: Path, records: Path, server: str, resume: Path | None) -> None:
     trainer.remove_callback(PrinterCallback)
     if attempt > 1:  # a replica, or its mount, may still hold the last attempt's later versions
         compat.name_adapters(trainer, f"trl-policy-a{attempt}")
+    if recipe.sync == "background":
+        publish_in_background(trainer, finish=False)  # the replicas end with the run
+    if recipe.fast_step:
+        speed_up(trainer.model, recipe.temperature)
+    if recipe.skip_zero_advantages:
+        skip_zero_advantages(trainer)
     trainer.train(resume_from_checkpoint=resume and str(resume))
 
     compat.save_adapter(trainer, str(out / runfolder.FINAL))

@@ -8,15 +8,8 @@ from collections import Counter
 from pathlib import Path
 from statistics import mean
 
-from lorasync.local import toy
 from lorasync.runfolder import read_rows
-from lorasync.train.data import load_problems
-from lorasync.train.evaluate import load_policy, pass_rates
-from support.results import save
-
-
-def held_out(adapter=None):
-    return round(mean(pass_rates(*load_policy(toy.MODEL, adapter), load_problems(toy.HELD_OUT), samples=4)), 3)
+from support.results import held_out, save
 
 
 def one(seed, out):

@@ -1,17 +1,20 @@
-"""A 500-step run with nothing wrong, to count the policy check's false alarms."""
+"""Runs of 500 steps with nothing wrong: their curves, and the policy check's false alarms."""
 
 import tempfile
 from collections import Counter
 
 from lorasync.launch import load_recipe, run
 from lorasync.runfolder import read_rows
-from support.results import save
+from support.results import columns, save
+
+
+def one(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        out = run(load_recipe(steps=500, seed=seed), folder)
+        events = Counter(event["event"] for event in read_rows(out / "sync.jsonl"))
+        print(events, flush=True)
+        return {"events": events, "metrics": columns(out, "reward", "ratio", "kl", "entropy", "reward_std")}
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        out = run(load_recipe(steps=500), folder)
-        events, rows = read_rows(out / "sync.jsonl"), read_rows(out / "metrics.jsonl")
-    gaps = {e["name"]: round(e["gap"], 4) for e in events if e["event"] == "serving"}
-    counts = Counter(event["event"] for event in events)
-    print(counts)
-    save("long-run", {"events": counts, "gaps": list(gaps.values()), "rewards": [round(r["reward"], 3) for r in rows]})
+    save("long-run", {f"seed {seed}": one(seed) for seed in range(3)})

@@ -23,16 +23,21 @@ def adam_steps(checkpoint):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "ranks", "moment"),
-    [("local", 1, "in a checkpoint"), ("local", 2, "between"), ("jobs", 1, "between"), ("jobs", 2, "in a checkpoint")],
+    ("backend", "ranks", "moment", "sync"),
+    [
+        ("local", 1, "in a checkpoint", "overlap"),
+        ("local", 2, "between", "background"),
+        ("jobs", 1, "between", "pause"),
+        ("jobs", 2, "in a checkpoint", "pause"),
+    ],
 )
-def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, tmp_path, backend, ranks, moment):
+def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, tmp_path, backend, ranks, moment, sync):
     out = tmp_path / "run"
     if backend == "local":
-        arguments, folder = run_arguments(out, ranks=ranks, **SMALL), out
+        arguments, folder = run_arguments(out, ranks=ranks, sync=sync, **SMALL), out
     else:
         flavor, folder = "a10g-largex2" if ranks == 2 else "l4x1", hub.bucket_folder() / "runs/run"
-        arguments = [*run_arguments(out, TOY_ON_JOBS, ranks=ranks, trainer_flavor=flavor, **SMALL), "--yes"]
+        arguments = [*run_arguments(out, TOY_ON_JOBS, ranks=ranks, trainer_flavor=flavor, sync=sync, **SMALL), "--yes"]
 
     # A pipe with no reader, where the trainer is going to write, holds it still at the chosen moment.
     first = lorasync(*arguments)

@@ -101,18 +101,3 @@ def test_a_changed_recipe_is_refused_with_the_difference(tmp_path):
     prepare(load_recipe(), tmp_path)
     with pytest.raises(InputError, match="rank: was 1, now 2"):
         prepare(load_recipe(rank=2), tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("source", "complaint"),
-    [
-        ("def other(): ...", "no function score"),
-        ("def score(completions): return [1, 1]", "unexpected keyword"),
-        ("def score(**_): return [1]", "one number for each"),
-    ],
-)
-def test_a_reward_of_ones_own_is_tried_first(tmp_path, source, complaint):
-    (tmp_path / "mine.py").write_text(source)
-    with pytest.raises(InputError, match=complaint):
-        prepare(load_recipe(reward=f"{tmp_path}/mine.py:score"), tmp_path / "run")
-    assert not (tmp_path / "run").exists()

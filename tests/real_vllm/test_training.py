@@ -10,6 +10,7 @@ from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.proxy import Proxy, ProxyConfig
 from lorasync.runfolder import is_complete, read_rows
+from support import ROOT
 from support.adapters import random_adapter
 from support.commands import Command, run_arguments
 
@@ -38,16 +39,20 @@ def two_replicas(tmp_path_factory):
         yield started
 
 
-async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path):
+@pytest.mark.parametrize("background", [[], [ROOT / "lib/train/background.py"]], ids=["stock", "background"])
+async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path, background):
     async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, sync="pause")) as proxy:
         program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", str(Path(__file__).with_name("trl_1_20.py"))]
-        arguments = [toy.MODEL, toy.TRAIN, proxy.url, tmp_path / "run"]
+        arguments = [toy.MODEL, toy.TRAIN, proxy.url, tmp_path / "run", *background]
         with Command(tmp_path / "log", *arguments, program=program, env={"OMP_NUM_THREADS": "1"}) as command:
             assert await asyncio.to_thread(command.finish) == 0, command.output
     assert "/metrics" not in command.output  # it warns when it cannot size its concurrency from them
     history = json.loads((tmp_path / "run/checkpoint-8/trainer_state.json").read_text())["log_history"]
     assert len(history) == 8 and history[0]["sampling/sampling_logp_difference/mean"] < 1e-3
-    assert sum(event["event"] == "published" for event in proxy.records.events) == 9
+    published = [event["name"] for event in proxy.records.events if event["event"] == "published"]
+    pauses = sum(event["event"] == "pause" for event in proxy.records.events)
+    assert published[-1] == "trl-policy-v9" and (pauses == 1 if background else pauses == len(published) == 9)
+    assert ("sync/versions_behind" in history[-1]) == bool(background)
     assert all(proxy.records.counts["cached_tokens", replica] for replica in (0, 1))
 
 

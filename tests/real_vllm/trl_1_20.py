@@ -1,5 +1,9 @@
-"""A stock TRL 1.20 script, run in the vLLM environment. Only its GPU attention kernel is swapped for a CPU's."""
+"""A stock TRL 1.20 script, run in the vLLM environment. Only its GPU attention kernel is swapped for a CPU's.
 
+A fifth argument names a copy of background.py, to publish with.
+"""
+
+import runpy
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -27,7 +31,7 @@ def boxed(completions, answer, **_):
 
 
 if __name__ == "__main__":
-    model, problems, server, out = sys.argv[1:]
+    model, problems, server, out, *background = sys.argv[1:]
     async_grpo_trainer._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=attention)
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -47,11 +51,14 @@ if __name__ == "__main__":
         max_concurrent_rollouts=16,
         report_to="none",
     )
-    AsyncGRPOTrainer(
+    trainer = AsyncGRPOTrainer(
         model=model,
         args=args,
         reward_funcs=boxed,
         train_dataset=Dataset.from_json(problems),
         processing_class=tokenizer,
         peft_config=LoraConfig(r=1, lora_alpha=2, target_modules="all-linear"),
-    ).train()
+    )
+    if background:
+        runpy.run_path(background[0])["publish_in_background"](trainer)
+    trainer.train()

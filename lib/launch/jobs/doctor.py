@@ -10,9 +10,9 @@ from typing import Any
 from huggingface_hub import JobInfo
 
 from ...errors import InputError, RunError
-from ..prepare import Say
 from ..recipe import Recipe
 from ..services import flags
+from ..task import Say
 from . import probe
 from .cost import WATCHDOG_FLAVOR, estimate
 from .hub import Hub, name_of

@@ -11,8 +11,9 @@ from huggingface_hub import JobInfo
 
 from ... import runfolder
 from ...errors import InputError, RunError
-from ..prepare import Say, check_same_recipe, prepare
+from ..prepare import check_same_recipe, prepare
 from ..recipe import Recipe
+from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate
 from .hub import Hub, HubError, active, name_of

@@ -21,6 +21,7 @@ MOUNT = "/lora"
 PORT = 8000
 KIT_LABEL, RUN_LABEL = "lorasync", "lorasync-run"
 TRACKIO = "trackio==0.47.0"
+IN_THE_IMAGE = ("aiohttp", "numpy", "pydantic", "pyyaml", "regex", "requests", "sympy", "torch")  # vLLM needs them
 
 # Holding the image's own builds as constraints makes pip fail where it would otherwise replace one.
 KEEP = "python3 -m pip list --format=freeze | grep -iE '^(torch|vllm|triton|nvidia|flashinfer)' > keep.txt"
@@ -61,7 +62,7 @@ def run_name(out: str | Path) -> str:
     """A run is known by its folder's name, which labels its Jobs and names its folder in the bucket."""
     name = Path(out).resolve().name
     safe = re.sub(r"[^A-Za-z0-9_-]", "-", name)[:60]
-    return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    return name if safe == name else f"{safe[:53]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Launch:
         labels = {KIT_LABEL: "1", RUN_LABEL: self.run, LAUNCH_LABEL: self.id, JOB_LABEL: name}
         # The service's own deadline backs up the watchdog's, so it comes a little later.
         deadline = self.recipe.scheduling_timeout_s + math.ceil(6 * self.recipe.poll_s)
-        shared = {"scheduling_timeout_s": deadline, "bucket": self.bucket}
+        shared: dict[str, Any] = {"scheduling_timeout_s": deadline, "bucket": self.bucket}
         return JobSpec(name=name, labels=labels | {"name": f"{self.run}-{name}"}, **shared | settings)
 
 
@@ -136,7 +137,8 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
 
 
 def requirements(recipe: Recipe) -> str:
-    return Path(__file__).with_name("requirements.txt").read_text() + (f"{TRACKIO}\n" if recipe.trackio else "")
+    extra = [*recipe.pip_packages, *([TRACKIO] if recipe.trackio else [])]
+    return Path(__file__).with_name("requirements.txt").read_text() + "".join(f"{line}\n" for line in extra)
 
 
 def accelerate_config(recipe: Recipe) -> dict[str, Any]:

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     for flag in ALWAYS_ON:
         parser.add_argument(flag, action="store_true", help="always on")
     for field in fields(EngineConfig):
-        kind = int if field.type is int else str
+        kind = type(field.default) if field.default is not MISSING else str
         parser.add_argument(
             "--" + field.name.replace("_", "-"), type=kind, default=field.default, required=field.default is MISSING
         )

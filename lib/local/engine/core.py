@@ -31,6 +31,7 @@ class EngineConfig:
     max_cpu_loras: int = 0
     logprobs_mode: str = "raw_logprobs"
     seed: int = 0
+    token_time_s: float = 0.0  # ours: a step lasts this long at least, so that a laptop can imitate a GPU's pace
 
 
 @dataclass(eq=False)
@@ -58,7 +59,7 @@ class Request:
     @property
     def namespace(self) -> tuple[str | None, str | None]:
         # The adapter's name and not its weights, as in vLLM: a reused name finds the old weights' cache.
-        return self.adapter and self.adapter.name, self.cache_salt
+        return self.adapter.name if self.adapter else None, self.cache_salt
 
 
 class Engine:

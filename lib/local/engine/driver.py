@@ -1,6 +1,7 @@
 """Runs the engine beside an event loop: steps on a thread, and commands between two steps."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ class Driver:
         """Step for ever. An error here is the engine's death."""
         while True:
             await self._work.wait()
+            due = time.monotonic() + self.engine.config.token_time_s
             async with self._turn:
                 if self.paused or not (self.waiting or self.engine.running):
                     self._work.clear()
@@ -36,6 +38,7 @@ class Driver:
                     event, each_token = self._listeners.get(request, (None, False))
                     if event and (each_token or request.finish_reason):
                         event.set()
+            await asyncio.sleep(max(0, due - time.monotonic()))
 
     async def generate(self, request: Request, each_token: bool) -> AsyncGenerator[None, None]:
         """Yields when the request has ended, and on request also as it gains tokens. Leaving early aborts it."""
