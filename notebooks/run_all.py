@@ -15,8 +15,9 @@ NOTEBOOKS = sorted(HERE.glob("[0-9][0-9]_*.ipynb"))
 
 
 def execute(notebook: Path, result: Path, **parameters: Any) -> Any:
+    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
     return papermill.execute_notebook(
-        notebook, result, parameters, kernel_name="python3", cwd=HERE, execution_timeout=1800, progress_bar=False
+        notebook, result, parameters, kernel_name="python3", cwd=HERE, execution_timeout=1800, **quiet
     )
 
 

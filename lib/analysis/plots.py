@@ -1,4 +1,4 @@
-"""The figures that more than one notebook draws."""
+"""The report's figures, and those that more than one notebook draws."""
 
 from collections.abc import Sequence
 
@@ -8,17 +8,72 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
 
-from .style import BLUE, GREEN, GREY, ORANGE
+from .runs import Run
+from .style import BLUE, GREEN, GREY, ORANGE, RED
 
 
 def reward_curve(
-    axes: Axes, rewards: Sequence[float], window: int = 8, colour: str = BLUE, label: str | None = None
+    axes: Axes, rewards: Sequence[float] | pd.Series, window: int = 8, colour: str = BLUE, label: str | None = None
 ) -> None:
     """Each step's reward faintly, under its mean over the last `window` steps."""
-    series = pd.Series(rewards, index=range(1, len(rewards) + 1), dtype=float)
+    series = rewards if isinstance(rewards, pd.Series) else pd.Series(rewards, range(1, len(rewards) + 1), float)
     axes.plot(series, color=colour, alpha=0.25, linewidth=1)
     axes.plot(series.rolling(window, min_periods=1).mean(), color=colour, linewidth=2.2, label=label)
-    axes.set(xlabel="optimiser step", ylabel=f"reward (bold: mean of {window} steps)", ylim=(0, 1.02))
+    axes.set(xlabel="optimiser step", ylabel=f"reward (bold: mean of {window} steps)")
+    if series.between(0, 1).all():
+        axes.set_ylim(0, 1.02)
+
+
+def learning(run: Run) -> Figure:
+    figure = Figure(figsize=(9, 5.2))
+    reward, *panels = figure.subplots(2, 2, sharex=True).flat
+    reward_curve(reward, run.series("reward"), window=max(4, len(run.metrics) // 25))
+    reward.set(title="Reward", xlabel="")
+    _lines(panels[0], run, "Trainer against replicas, nats a token", {"kl": "kl", "logp_difference": "|difference|"})
+    _lines(panels[1], run, "Reply length, tokens", {"completions/mean_length": "mean"})
+    _lines(panels[2], run, "Staleness, versions", {"sample/staleness_mean": "mean", "sample/staleness_max": "largest"})
+    for axes in panels[1:]:
+        axes.set_xlabel("optimiser step")
+    return figure
+
+
+def speed(run: Run) -> Figure:
+    figure = Figure(figsize=(9, 3.4))
+    left, right = figure.subplots(1, 2, sharex=True)
+    time_budget(left, run)
+    counts = {"rollout/inflight": "in flight", "sample/rollout_queue_size": "queued for training"}
+    _lines(right, run, "Rollouts", counts)
+    right.set_xlabel("optimiser step")
+    return figure
+
+
+def time_budget(axes: Axes, run: Run) -> None:
+    """What the trainer spent each step on. The first step is left out: it holds the start-up."""
+    steps, below = run.metrics.iloc[1:], 0.0
+    parts = {"fwd_bwd_s": ("training", BLUE), "rollout_wait_s": ("waiting", ORANGE), "weight_sync_s": ("sync", RED)}
+    for name, (label, colour) in parts.items():
+        if f"perf/{name}" in steps:
+            top = below + steps[f"perf/{name}"].fillna(0)
+            axes.fill_between(steps.index, below, top, step="mid", color=colour, linewidth=0, label=label)
+            below = top
+    axes.set(xlabel="optimiser step", title="The trainer's seconds")
+    _finish(axes)
+
+
+def _lines(axes: Axes, run: Run, title: str, labels: dict[str, str]) -> None:
+    for (name, label), line in zip(labels.items(), ("-", "--"), strict=False):
+        if len(series := run.series(name)):
+            axes.plot(series, line, linewidth=1.3, label=label)
+    axes.set_title(title)
+    _finish(axes)
+
+
+def _finish(axes: Axes) -> None:
+    if axes.has_data():
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.2)  # room for the legend
+        axes.legend(loc="upper left", ncols=3, columnspacing=1, handlelength=1.5)
+    else:
+        axes.text(0.5, 0.5, "not in the records", ha="center", color=GREY, transform=axes.transAxes)
 
 
 _PARTS = {
@@ -53,4 +108,32 @@ def architecture(*focus: str) -> Figure:
             axes.text(*label, ha="center", va="center", fontsize=9)
     axes.set(xlim=(0, 10), ylim=(0.35, 4.1))
     axes.axis("off")
+    return figure
+
+
+_COURSE = {
+    "quickstart": (),
+    "rank 1": ("trainer",),
+    "bucket": ("bucket",),
+    "sync": ("proxy", "replica", "bucket"),
+    "launch": ("trainer", "replica"),
+    "routing": ("proxy", "replica"),
+    "curves": ("trainer", "replica"),
+    "speed": (),
+    "your own": (),
+}
+
+
+def roadmap(notebook: int) -> Figure:
+    """The parts that a notebook is about, over its place in the course."""
+    figure = architecture(*list(_COURSE.values())[notebook])
+    figure.set_size_inches(7.5, 3.3)
+    (axes,) = figure.axes
+    places = [0.55 + 8.9 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]
+    axes.plot(places, [-0.05] * len(places), "o-", color=GREY, markerfacecolor="white", linewidth=1)
+    axes.plot(places[notebook], -0.05, "o", color=RED, markersize=11)
+    for number, (x, title) in enumerate(zip(places, _COURSE, strict=True)):
+        weight = "bold" if number == notebook else "normal"
+        axes.text(x, -0.28, f"{number:02}\n{title}", ha="center", va="top", fontsize=9, weight=weight)
+    axes.set_ylim(-0.85, 4.1)
     return figure

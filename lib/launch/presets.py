@@ -58,6 +58,19 @@ _RUN5 = _RUN4 | {"in_flight": 384, "queue_size": 768, "expected_step_s": 4.8 + 6
 
 PUBLISHED = {"run1": _RUN1, "run2": _RUN2, "run3": _RUN3, "run4": _RUN4, "run5": _RUN5}
 
+# Ours, and never run. Its pace is modelled, on a step twice as fast as TRL's: notebook 07 derives it and the sizes.
+# The cap leaves time to finish even if the fast step gains nothing.
+_RUN6 = _RUN5 | {
+    "sync": "background",
+    "fast_step": True,
+    "skip_zero_advantages": True,
+    "routing": "prefix",
+    "in_flight": 512,
+    "queue_size": 256,
+    "expected_step_s": 2.5,
+    "max_cost_usd": 30,
+}
+
 # The cheapest run that still shards over two GPUs, syncs a trained adapter and saves checkpoints. Its pace is a guess.
 _SMOKE = _RUN5 | {
     "steps": 6,
@@ -74,4 +87,4 @@ _SMOKE = _RUN5 | {
     "max_cost_usd": 4,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {"laptop": {}, "smoke": _SMOKE, **PUBLISHED}
+PRESETS: dict[str, dict[str, Any]] = {"laptop": {}, "smoke": _SMOKE, **PUBLISHED, "run6": _RUN6}

@@ -26,6 +26,7 @@ def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOC
         output_dir=str(out),  # adapters are published under it, so the replicas must see it
         vllm_server_base_url=server,
         vllm_server_timeout=recipe.scheduling_timeout_s + 900,  # a replica may be queued, and then takes minutes
+        ddp_timeout=recipe.scheduling_timeout_s + 1800,  # the other ranks wait while the first one does
         max_steps=recipe.steps,
         seed=recipe.seed,
         learning_rate=recipe.learning_rate,

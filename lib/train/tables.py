@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 
@@ -23,8 +23,14 @@ class Number(str):
     """A JSON number as it was typed: 1.50 must not become 1.5."""
 
 
+class Header(NamedTuple):
+    line: int  # from 1
+    separator: str
+    names: list[str]
+
+
 def read_table(source: str | Path, known: Collection[str], split: str = "train", subset: str = "") -> Rows:
-    """`known` holds column names in lower case. A CSV file's header is the first line with one of them."""
+    """`known` holds column names in lower case. They tell a CSV file's header and separator."""
     path = Path(source)
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -69,7 +75,7 @@ def _json(path: Path) -> Rows:
 
 def _csv(path: Path, known: Collection[str]) -> Rows:
     lines = io.StringIO(read_text(path)).readlines()
-    first, separator, header = _header(path, lines, known)
+    first, separator, header = find_header(path, lines, known, " Name yours with prompt_column and answer_column.")
     reader, start = csv.reader(lines[first:], delimiter=separator, strict=True, skipinitialspace=True), first + 1
     try:
         for cells in reader:
@@ -82,27 +88,29 @@ def _csv(path: Path, known: Collection[str]) -> Rows:
         raise InputError(f"{path}, line {start}: not a valid CSV row: {error}.") from None
 
 
-def _header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, separator and names. A title above it may hold a known name, but not more of them."""
+def find_header(path: Path, lines: list[str], known: Collection[str], hint: str = "") -> Header:
+    """The early line with the most known names. A title above it may hold one too, but has fewer cells."""
     candidates = [
         (number, separator, [name.strip() for name in cells])
         for number, line in enumerate(lines[: LINES_BEFORE_A_HEADER + 1], 1)
         for separator in SEPARATORS
         for cells in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
     ]
-    found = [(len({name.lower() for name in names} & set(known)), -number) for number, _, names in candidates]
+    found = [
+        (len({name.lower() for name in names} & set(known)), sum(map(bool, names)), -line)
+        for line, _, names in candidates
+    ]
     if not found or not max(found)[0]:
         top = next((line.strip()[:200] for line in lines if line.strip()), "")
         raise InputError(
-            f"{path}: no header names a column called {' or '.join(known)}. The file starts with {top!r}. "
-            "Name your columns with prompt_column and answer_column."
+            f"{path}: no header names a column called {' or '.join(known)}. The file starts with {top!r}.{hint}"
         )
     number, separator, names = candidates[found.index(max(found))]
     while not names[-1]:
         names.pop()
     if twice := [name for name in names if name and [n.lower() for n in names].count(name.lower()) > 1]:
         raise InputError(f"{path}, line {number}: two columns are called {twice[0]!r}.")
-    return number, separator, names
+    return Header(number, separator, names)
 
 
 def _parquet(path: Path) -> Rows:

@@ -17,18 +17,17 @@ from torch._dynamo.utils import counters
 from transformers import Qwen2Config
 
 from lorasync.train.fast_step import skip_zero_advantages, speed_up
-from support.bare_trainer import bare_trainer, gradient, logprobs, on_policy, packed_row, ready, relative_error
+from support.bare_trainer import QWEN, bare_trainer, gradient, logprobs, on_policy, packed_row, ready, relative_error
 from support.results import save
 
 GPU = torch.cuda.is_available()
-SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 
 
 def measure(variant, rows, options):
     """Runs in a process of its own, so that the peak memory is this variant's."""
     exact = variant == "float32"
     with tempfile.TemporaryDirectory() as folder:
-        config = Qwen2Config(**SHAPE, num_hidden_layers=options.layers, vocab_size=151_936)
+        config = Qwen2Config(**QWEN | {"num_hidden_layers": options.layers})
         # No variable-length kernel takes float32, and without checkpointing its activations would not fit.
         settings = {"attention": "sdpa", "activation_checkpointing": True} if exact else {"bf16": True}
         trainer = bare_trainer(config, folder, gpu=GPU, **{"attention": options.attention} | settings)
@@ -78,7 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("--profile", action="store_true", help="also list the ten costliest operations")
     options = parser.parse_args()
 
-    sizes = (options.tokens, 151_936, options.tokens * 1200 // 16_384, options.zero_share)
+    sizes = (options.tokens, QWEN["vocab_size"], options.tokens * 1200 // 16_384, options.zero_share)
     truth = apart("float32", [packed_row(seed, *sizes) for seed in range(options.rows + 1)], options)
     results = {"row_tokens": [row["input_ids"].numel() for row in truth["rows"][1:]]}
     for variant in ("trl", "fast", "fast and skip"):

@@ -54,14 +54,22 @@ def test_a_launch_trains_to_the_end_and_stops_its_replicas(hub, lorasync, tmp_pa
     assert len(hub.jobs) == 4
 
 
-def test_a_copy_of_lib_ships_itself_and_a_second_command_only_follows(hub, lorasync, tmp_path):
+def test_a_copy_of_lib_ships_itself_and_its_task_and_a_second_command_only_follows(hub, lorasync, tmp_path):
     shutil.copytree(ROOT / "lib", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
-    arguments, mine = run_arguments("run", TOY_ON_JOBS, steps=2), {"program": [sys.executable, "-m", "mine"]}
+    (tmp_path / "sums.csv").write_text("Question;Total;Worth\nWhat is 478+365?;0843;2.5\n")
+    (tmp_path / "score.py").write_text(
+        "from mine.train.reward import last_boxed\n"
+        "def worth(answer, worth, **_):\n"
+        "    return [float(w) * (last_boxed(f'\\\\boxed{{{a}}}') == '0843') for a, w in zip(answer, worth)]"
+    )
+    own = {"dataset": "sums.csv", "prompt_column": "question", "answer_column": "total", "reward": "score.py:worth"}
+    arguments, mine = run_arguments("run", TOY_ON_JOBS, steps=2, **own), {"program": [sys.executable, "-m", "mine"]}
     assert lorasync(*arguments, "--yes", "--detach", **mine).finish() == 0
     again = lorasync(*arguments, **mine)
     assert again.finish() == 0 and "already running" in again.output, again.output
     assert len(hub.jobs) == 3 and "-m mine.launch.jobs.inside" in hub.job("trainer").request["command"][-1]
     assert is_complete(tmp_path / "run/final-adapter")
+    assert [row["reward"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [2.5, 2.5]
 
 
 def test_doctor_measures_the_mount_and_leaves_nothing(hub, lorasync):

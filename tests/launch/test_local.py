@@ -4,6 +4,7 @@ from statistics import mean
 
 import pytest
 
+from lorasync.analysis import write_report
 from lorasync.errors import InputError
 from lorasync.launch import load_recipe, replicas, run, status, stop
 from lorasync.launch.services import TOKEN_ENV
@@ -43,6 +44,9 @@ def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
     assert {row["replica"] for row in read_rows(out / "routing.jsonl")} == {0, 1}
     assert json.loads((out / "run.json").read_text())["versions"]["trl"] == "1.14.2"
     assert not [file for file in out.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
+
+    report = write_report(out).text
+    assert "Policy mismatch: no" in report and "Bottleneck: unknown" not in report
 
     problems = load_problems(toy.HELD_OUT)
     before, after = (mean(pass_rates(*load_policy(toy.MODEL, a), problems)) for a in (None, out / "final-adapter"))

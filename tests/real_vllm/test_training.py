@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lorasync.analysis import diagnose, load_run
 from lorasync.launch import load_recipe, replicas
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
@@ -49,6 +50,7 @@ async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path, backgro
     assert "/metrics" not in command.output  # it warns when it cannot size its concurrency from them
     history = json.loads((tmp_path / "run/checkpoint-8/trainer_state.json").read_text())["log_history"]
     assert len(history) == 8 and history[0]["sampling/sampling_logp_difference/mean"] < 1e-3
+    assert diagnose(load_run(tmp_path / "run")).missing == []
     published = [event["name"] for event in proxy.records.events if event["event"] == "published"]
     pauses = sum(event["event"] == "pause" for event in proxy.records.events)
     assert published[-1] == "trl-policy-v9" and (pauses == 1 if background else pauses == len(published) == 9)

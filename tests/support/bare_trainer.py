@@ -17,6 +17,9 @@ from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async
 
 from lorasync.local import toy
 
+QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+QWEN |= {"num_hidden_layers": 28, "vocab_size": 151_936}  # the shape of Qwen2.5-Math-1.5B
+
 
 def varlen(module, query, key, value, mask, *, scaling, position_ids, cu_seq_lens_q=None, max_length_q=None, **_):
     """PyTorch's variable-length kernel, fed as transformers feeds FlashAttention. A CPU takes each sequence alone."""

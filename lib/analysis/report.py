@@ -1,0 +1,41 @@
+"""`lorasync report`: a run's figures and diagnosis, as files."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib as mpl
+
+from . import plots, style
+from .diagnosis import diagnose
+from .learning import policy_mismatch, reproduces
+from .runs import Run, load_run
+
+
+class Report(NamedTuple):
+    text: str
+    folder: Path
+
+
+def summary(run: Run) -> str:
+    rewards, mismatch, published = run.series("reward"), policy_mismatch(run), reproduces(run)
+    lines = [f"{run.name}: {run.metrics.index.max()} steps"]
+    if len(rewards):
+        tenth = max(1, len(rewards) // 10)
+        lines.append(
+            f"Reward: {rewards.head(tenth).mean():.3f} in the first tenth, {rewards.tail(tenth).mean():.3f} in the last"
+        )
+    lines += ["", str(diagnose(run)), "", f"Policy mismatch: {mismatch.verdict}; {mismatch.reason}"]
+    return "\n".join([*lines, f"Reproduces the published curve: {published.verdict}; {published.reason}"])
+
+
+def write_report(source: str | Path, out: str | Path | None = None, name: str | None = None) -> Report:
+    """Write report.txt, learning.png and speed.png: by default into report/ in a folder, or beside a file."""
+    source, run = Path(source), load_run(source, name)
+    folder = Path(out or (source / "report" if source.is_dir() else source.with_name(f"{source.stem}-report")))
+    with mpl.rc_context():
+        style.use_style()
+        style.save(plots.learning(run), folder, "learning")
+        style.save(plots.speed(run), folder, "speed")
+    text = summary(run)
+    (folder / "report.txt").write_text(text + "\n", encoding="utf-8")
+    return Report(text, folder)

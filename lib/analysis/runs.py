@@ -1,0 +1,114 @@
+"""Reads a run's records, whatever wrote them, into tables with TRL 1.14.2's metric names."""
+
+import csv
+import io
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from .. import runfolder
+from ..errors import InputError
+from ..train.tables import find_header, read_text
+
+FROM_TRL_1_20 = {
+    "sampling/importance_sampling_ratio/mean": "ratio",
+    "sampling/sampling_logp_difference/mean": "logp_difference",  # it has no `kl`, and this is another quantity
+    "reward_group_std": "reward_std",
+    "rollout/concurrency": "rollout/inflight",
+    "rollout/queue_size": "sample/rollout_queue_size",
+    "rollout/generated_tokens_per_s": "rollout/generated_tok_s",
+    "rollout/vllm_retry_count": "rollout/vllm_retry_total",
+    "sample/dropped_stale_count": "sample/dropped_stale_total",
+    "batch/dropped_oversize_count": "batch/dropped_oversize_total",
+    "perf/fwd_bwd_mfu": "perf/mfu_fwd_bwd",
+    "perf/wall_clock_mfu": "perf/mfu_wall_clock",
+    "perf/fwd_bwd_forwarded_tokens_per_s": "perf/forwarded_tok_s_fwd_bwd",
+    "perf/wall_clock_forwarded_tokens_per_s": "perf/forwarded_tok_s_wall_clock",
+    "perf/wall_clock_trained_tokens_per_s": "perf/trained_tok_s_wall_clock",
+}
+STATE = "trainer_state.json"
+KNOWN = {"reward", "loss", "kl", "ratio", "perf/step_s", "perf/fwd_bwd_s", "logp_difference"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """`metrics` has a row for each step. The rest is empty unless the run's folder holds it."""
+
+    name: str
+    metrics: pd.DataFrame
+    recipe: dict[str, Any] = field(default_factory=dict)
+    events: pd.DataFrame = field(default_factory=pd.DataFrame)
+    replicas: pd.DataFrame = field(default_factory=pd.DataFrame)
+    routing: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def series(self, name: str) -> pd.Series:
+        """A metric at the steps that logged it: empty if none did."""
+        return self.metrics[name].dropna() if name in self.metrics else pd.Series(dtype=float)
+
+
+def load_run(source: str | Path, name: str | None = None) -> Run:
+    """Read a run folder, any TRL output folder, a trainer_state.json, a metrics.jsonl or a Trackio CSV export.
+
+    `name` chooses among the runs in a CSV file.
+    """
+    path = Path(source)
+    if path.is_file():
+        return Run(name or path.stem, _metrics(path, name))
+    if not path.is_dir():
+        raise InputError(f"There is no file or folder {path}.")
+    states = sorted(path.glob(f"checkpoint-*/{STATE}"), key=lambda state: (len(state.parent.name), state))
+    found = [file for file in (path / runfolder.METRICS, path / STATE, *reversed(states)) if file.exists()]
+    if not found:
+        raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}. Has the run finished a step?")
+    recipe = runfolder.read_run(path)["recipe"] if (path / runfolder.RUN).exists() else {}
+    records = (pd.DataFrame(runfolder.read_rows(path / f"{part}.jsonl")) for part in ("sync", "replicas", "routing"))
+    return Run(name or path.resolve().name, _metrics(found[0], None), recipe, *records)
+
+
+def _metrics(path: Path, name: str | None) -> pd.DataFrame:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".json":
+            table = pd.DataFrame(json.loads(read_text(path))["log_history"])
+        elif suffix == ".jsonl":
+            table = pd.DataFrame(runfolder.read_rows(path))
+        elif suffix in (".csv", ".tsv"):
+            table = _trackio(path, name)
+        else:
+            raise InputError(f"{path} is not a run folder, a {STATE}, a {runfolder.METRICS} or a CSV export.")
+    except (json.JSONDecodeError, pd.errors.ParserError, csv.Error, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a training log: {type(error).__name__}: {error}") from None
+    raw = table.rename(columns=FROM_TRL_1_20)
+    table, known = raw.apply(pd.to_numeric, errors="coerce"), sorted(KNOWN & set(raw))
+    for column in known:
+        if len(unread := raw[column][table[column].isna()].dropna()):
+            raise InputError(f"{path}: {column} holds {unread.iloc[0]!r}, which is not a number.")
+    if "step" not in table or table[known].dropna(how="all").empty:
+        raise InputError(f"{path} holds no steps with TRL's metrics. Its columns are {list(table)[:12]}.")
+    # Not the closing summary; and of a step that was trained again after a resume, only the last time.
+    table = table.dropna(subset=known, how="all").dropna(subset="step").drop_duplicates("step", keep="last")
+    return table.set_index(table.pop("step").astype(int)).sort_index().dropna(axis=1, how="all")
+
+
+def _trackio(path: Path, name: str | None) -> pd.DataFrame:
+    lines = io.StringIO(read_text(path)).readlines()
+    header = find_header(path, lines, ["step", "train/global_step"])
+    table = pd.read_csv(io.StringIO("".join(lines[header.line - 1 :])), sep=header.separator, dtype=str)
+    if not isinstance(table.index, pd.RangeIndex):  # pandas has taken the first cell of each row for a label
+        raise csv.Error("the rows have more cells than the header")
+    table = table.rename(columns=lambda column: column.strip().lower().removeprefix("train/")).dropna(how="all")
+    runs = list(table["run"].dropna().unique()) if "run" in table else []
+    if runs and (name not in runs if name else len(runs) > 1):
+        raise InputError(f"{path} holds the runs {', '.join(runs)}. Choose one, with --run or `name`.")
+    table = table[table["run"] == name] if runs and name else table
+    if header.separator != ",":  # where a spreadsheet's separator is not the comma, its decimal mark may be
+        table = table.replace(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", regex=True)
+    if "global_step" in table:  # Trackio's own `step` counts its calls, from 0
+        table = table.assign(step=table["global_step"]).drop(columns="global_step")
+    if "timestamp" in table:
+        moments = pd.to_datetime(table["timestamp"], utc=True, format="ISO8601", errors="coerce")
+        table = table.assign(time=(moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+    return table

@@ -1,0 +1,107 @@
+"""On real local runs, each built to have one bottleneck. tests/benchmarks/bottlenecks.py makes them."""
+
+import dataclasses
+import json
+
+import pandas as pd
+import pytest
+
+from lorasync.analysis import Evidence, Run, diagnose, load_run, policy_mismatch, reproduces
+from lorasync.analysis.learning import PUBLISHED_CURVE
+from lorasync.cli import main
+from support import ROOT
+
+RUNS = ROOT / "data/runs"
+
+
+def by_step(columns, **parts):
+    table = pd.DataFrame(columns)
+    return Run("run", table.set_axis(table.index + 1), **parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "setting"),
+    [
+        ("trainer-bound", "trainer-bound", "skip_zero_advantages"),
+        ("capped", "capped by requests in flight", "in_flight=48"),
+        ("generation-bound", "generation-bound", "raise replicas"),
+        ("sync-bound", "sync-bound", "sync=background"),
+        ("three-replicas", "capped by requests in flight", "in_flight=80"),
+        ("one-small-replica", "generation-bound", "raise replicas"),
+        ("double-batch", "trainer-bound", "skip_zero_advantages"),
+        ("late-background", "trainer-bound", "skip_zero_advantages"),
+    ],
+)
+def test_each_bottleneck_is_told_apart(name, verdict, setting):
+    found = diagnose(load_run(RUNS / "bottlenecks" / name))
+    assert (found.verdict, found.missing) == (verdict, []) and setting in found.next
+
+
+@pytest.mark.parametrize("name", ["capped", "generation-bound"])
+def test_without_the_replicas_records_it_says_what_is_missing(name):
+    found = diagnose(load_run(RUNS / "bottlenecks" / name / "metrics.jsonl"))
+    assert found.verdict == "waiting for rollouts" and "replicas' running and waiting" in str(found)
+
+
+def test_trl_1_20s_own_replica_figures_are_enough():
+    times = {"perf/fwd_bwd_s": 1.0, "perf/rollout_wait_s": 1.0, "perf/weight_sync_s": 0.1, "rollout/inflight": 64}
+    fleet = {"rollout/vllm_running_requests": 64, "rollout/concurrency_cap": 64}
+    for queued, verdict in ((0, "capped by requests in flight"), (30, "generation-bound")):
+        assert diagnose(by_step([times | fleet | {"rollout/vllm_queued_requests": queued}] * 10)).verdict == verdict
+
+
+def test_a_log_of_every_tenth_step_does_not_make_up_the_syncs_share():
+    run = load_run(RUNS / "bottlenecks/sync-bound")
+    rows = run.metrics.rolling(4, min_periods=1).mean().iloc[3::4]
+    assert diagnose(dataclasses.replace(run, metrics=rows)).verdict == "sync-bound"
+    assert "the time spent on the sync" in diagnose(Run("no recipe", rows)).missing
+
+
+def test_missing_times_slow_rewards_and_waste_are_named():
+    assert diagnose(Evidence(train_s=4.6, sync_s=1.4)).verdict == "unknown"
+    idle = Evidence(train_s=1, wait_s=3, sync_s=0, running=5, waiting=0, in_flight=5, in_flight_cap=64)
+    assert "Time your reward" in diagnose(idle).next
+    assert "lower queue_size" in diagnose(dataclasses.replace(idle, dropped_share=0.3)).next
+
+
+@pytest.mark.parametrize("steps", [60, 80, 100])
+def test_a_sabotaged_run_is_flagged_by_its_kl(steps):
+    sabotaged = json.loads((RUNS / "sabotage.json").read_text())["unchecked"]["metrics"]
+    assert policy_mismatch(by_step({"kl": sabotaged["kl"][:steps]})).verdict == "suspected"
+    assert policy_mismatch(by_step({"ratio": sabotaged["ratio"]})).verdict == "unknown"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_healthy_run_is_not_flagged_wherever_it_stops(seed):
+    kl = json.loads((RUNS / "long-run.json").read_text())[f"seed {seed}"]["metrics"]["kl"]
+    verdicts = {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(5, 501, 5)}
+    assert verdicts == {"unknown", "no"}
+
+
+def test_the_policy_checks_finding_and_a_wrong_start_are_flagged():
+    events = pd.DataFrame([{"event": "barred", "replica": 1, "name": "v2"}, {"event": "published", "name": "v2"}])
+    assert "replica 1 " in policy_mismatch(by_step({"kl": [0.0]}, events=events)).reason
+    assert policy_mismatch(by_step({"logp_difference": [0.2, 0.2]})).verdict == "suspected"
+
+
+@pytest.mark.parametrize(
+    ("shift", "steps", "recipe", "verdict"),
+    [
+        (0.02, 500, {}, "yes"),
+        (-0.05, 500, {}, "no"),
+        (0, 220, {}, "so far"),
+        (0, 49, {}, "unknown"),
+        (0, 500, {"model": "toy"}, "unknown"),
+    ],
+)
+def test_reproducing_the_published_curve(shift, steps, recipe, verdict):
+    rewards = [PUBLISHED_CURVE[step // 50] + shift for step in range(steps)]
+    assert reproduces(by_step({"reward": rewards}, recipe=recipe)).verdict == verdict
+
+
+def test_the_command_writes_figures_even_from_rewards_alone(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("step,reward\n1,-3\n2,4\n")
+    assert main(["report", str(tmp_path / "a.csv")]) == 0
+    assert "Bottleneck: unknown" in capsys.readouterr().out
+    assert {file.name for file in (tmp_path / "a-report").iterdir()} == {"report.txt", "learning.png", "speed.png"}
+    assert main(["report", str(tmp_path / "a-report")]) == 2

@@ -1,0 +1,32 @@
+import json
+import re
+
+import pytest
+
+from lorasync.launch import Recipe
+from lorasync.runfolder import read_run
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("data/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        text = "".join("".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "markdown")
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", text)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\(((?!https?:)[^)#\s]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_recipe_key_is_documented():
+    text = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in Recipe.model_fields if f"`{key}`" not in text] == []
+
+
+def test_a_stored_run_of_format_1_opens_with_its_recipe_unchanged():
+    stored = read_run(ROOT / "tests/stored/format-1")["recipe"]
+    assert stored.items() <= Recipe(**stored).model_dump().items()

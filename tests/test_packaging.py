@@ -1,0 +1,31 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from lorasync.runfolder import is_complete
+from support import ROOT
+from support.commands import Command, run_arguments
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_all_of_lib_and_trains_outside_the_checkout(tmp_path):
+    source, site, elsewhere = tmp_path / "source", tmp_path / "site-packages", tmp_path / "elsewhere"
+    shutil.copytree(ROOT / "lib", source / "lib", ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    expected = {f"lorasync/{f.relative_to(source / 'lib')}" for f in source.rglob("*") if f.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("lorasync/")} == expected
+
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
+    elsewhere.mkdir()
+    options = {"program": [site / "bin/lorasync"], "env": {"PYTHONPATH": str(site)}, "cwd": elsewhere}
+    with Command(tmp_path / "log", *run_arguments("run", steps=1, replicas=1), **options) as command:
+        assert command.finish() == 0, command.output
+    assert is_complete(elsewhere / "run/final-adapter")
+    assert str(site) in (elsewhere / "run/final-adapter/adapter_config.json").read_text()  # the wheel's own toy model
