@@ -28,6 +28,7 @@ class Evidence:
     wait_s: float | None = None
     sync_s: float | None = None
     step_s: float | None = None  # all of the above and the rest
+    backpressure_s: float | None = None
     in_flight: float | None = None
     in_flight_cap: float | None = None
     running: float | None = None  # requests in the replicas' batches
@@ -79,6 +80,7 @@ def evidence_of(run: Run) -> Evidence:
         wait_s=mean("perf/rollout_wait_s"),
         sync_s=sync_s,
         step_s=mean("perf/step_s"),
+        backpressure_s=mean("rollout/backpressure_s"),
         in_flight=total("open", "rollout/inflight"),
         in_flight_cap=mean("rollout/concurrency_cap") or run.recipe.get("in_flight"),
         running=total("running", "rollout/vllm_running_requests"),
@@ -102,12 +104,16 @@ def diagnose(source: Run | Evidence) -> Diagnosis:
         advice = f"log TRL's perf/ metrics for at least {LEAST_STEPS} steps."
         return Diagnosis("unknown", evidence, advice, missing)
 
-    sync_share = (seen.sync_s or 0) / step_s
+    sync_share, starved = (seen.sync_s or 0) / step_s, seen.wait_s >= STARVED * (seen.train_s + seen.wait_s)
+    if starved and seen.sync in ("overlap", "background") and not seen.backpressure_s:
+        if sync_share >= SYNC_WORTH_A_NOTE:
+            evidence.append("The replicas never stop, so a faster sync would only lengthen the wait.")
+        sync_share = 0
     unblock = "raise max_staleness" if seen.sync == "background" else "set sync=background"
     verdict: Verdict
     if sync_share >= SYNC_BOUND and (seen.sync_s or 0) >= seen.wait_s:
         verdict, advice = "sync-bound", f"{unblock}, or raise sync_every."
-    elif seen.wait_s >= STARVED * (seen.train_s + seen.wait_s):
+    elif starved:
         verdict, advice = _why_starved(seen, evidence, missing)
     else:
         verdict, advice = "trainer-bound", _faster_trainer(seen)
