@@ -51,7 +51,10 @@ def test_trl_1_20s_names_become_1_14s(tmp_path):
 def test_a_trackio_export_however_it_was_saved(tmp_path, text):
     (tmp_path / "a.CSV").write_text(text)
     metrics = load_run(tmp_path / "a.CSV").metrics
-    assert metrics[["reward", "kl"]].to_dict("index") == {1: {"reward": 0.25, "kl": 1e-5}, 2: {"reward": 0.5, "kl": 0.002}}
+    assert metrics[["reward", "kl"]].to_dict("index") == {
+        1: {"reward": 0.25, "kl": 1e-5},
+        2: {"reward": 0.5, "kl": 0.002},
+    }
     assert metrics.time.diff()[2] == 2.5
 
 

@@ -59,6 +59,7 @@ class NoAttention(torch.autograd.Function):
 if __name__ == "__main__":
     torch.set_default_device("meta")
     torch.set_default_dtype(torch.bfloat16)
+    torch.is_autocast_enabled = lambda _=None: False  # TRL asks, and it raises for this device
     AttentionInterface.register("none", lambda _, q, k, v, *__, **___: (NoAttention.apply(q, k, v), None))
     config = Qwen2Config(**QWEN, attn_implementation="none")
     layer = inject_adapter_in_model(LoraConfig(r=1, target_modules=r".*_proj"), Qwen2DecoderLayer(config, 0))
