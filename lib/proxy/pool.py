@@ -71,7 +71,8 @@ class Pool:
     async def _until_fault(self, replica: Replica) -> str:
         config = self._config
         answered = looked = time.monotonic()
-        tokens, progress, stalled_s = None, None, 0.0
+        progress: tuple[float | None, int] | None = None
+        tokens, stalled_s = None, 0.0
         while True:
             await asyncio.sleep(config.poll_s)
             busy = bool(replica.rollouts) and not replica.paused

@@ -30,10 +30,14 @@ class Snapshot(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
+def _gather(shard: Any, device: torch.device) -> torch.Tensor:
+    return shard.to(device).full_tensor()  # NCCL cannot gather a shard that was offloaded to the CPU
+
+
 def snapshot(model: Any, adapter: str, device: torch.device) -> dict[str, torch.Tensor]:
     """A copy of the adapter, named as PEFT saves it. Every rank must call this, since shards are gathered."""
     own = {name: value for name, value in model.state_dict().items() if "lora_" in name and f".{adapter}." in name}
-    whole = {name: v.to(device).full_tensor() if isinstance(v, DTensor) else v for name, v in own.items()}
+    whole = {name: _gather(value, device) if isinstance(value, DTensor) else value for name, value in own.items()}
     # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
     named = get_peft_model_state_dict(model, whole, adapter, save_embedding_layers=False)
     return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in named.items()}

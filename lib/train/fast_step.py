@@ -78,10 +78,8 @@ def speed_up(model: Any, temperature: float, *, backend: str = "inductor") -> No
         raise ValueError(f"The fast step knows the layers of {', '.join(MODEL_TYPES)}, not {config.model_type}.")
     if causal.lm_head.weight.requires_grad:
         raise ValueError("The fast step needs a frozen output head.")
-    before, after, score = (
-        torch.compile(function, dynamic=True, backend=backend)
-        for function in (_before_attention, _after_attention, _score)
-    )
+    compiled = torch.compile(dynamic=True, backend=backend)
+    before, after, score = compiled(_before_attention), compiled(_after_attention), compiled(_score)
     source = sys.modules[type(causal.model.layers[0].self_attn).__module__]
 
     def layer_forward(
