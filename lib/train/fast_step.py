@@ -78,7 +78,7 @@ def speed_up(model: Any, temperature: float, *, backend: str = "inductor") -> No
         raise ValueError(f"The fast step knows the layers of {', '.join(MODEL_TYPES)}, not {config.model_type}.")
     if causal.lm_head.weight.requires_grad:
         raise ValueError("The fast step needs a frozen output head.")
-    compiled = torch.compile(dynamic=True, backend=backend)
+    compiled: Any = torch.compile(dynamic=True, backend=backend)
     before, after, score = compiled(_before_attention), compiled(_after_attention), compiled(_score)
     source = sys.modules[type(causal.model.layers[0].self_attn).__module__]
 
