@@ -105,13 +105,17 @@ def diagnose(source: Run | Evidence) -> Diagnosis:
         return Diagnosis("unknown", evidence, advice, missing)
 
     sync_share, starved = (seen.sync_s or 0) / step_s, seen.wait_s >= STARVED * (seen.train_s + seen.wait_s)
-    if starved and seen.sync in ("overlap", "background") and not seen.backpressure_s:
-        if sync_share >= SYNC_WORTH_A_NOTE:
+    sync_bound = sync_share >= SYNC_BOUND and (seen.sync_s or 0) >= seen.wait_s
+    if starved and seen.sync != "pause" and not seen.backpressure_s and sync_share >= SYNC_WORTH_A_NOTE:
+        sync_bound = False
+        if seen.sync:
             evidence.append("The replicas never stop, so a faster sync would only lengthen the wait.")
-        sync_share = 0
+            sync_share = 0
+        else:
+            evidence.append("A faster sync helps only if it pauses the replicas, and the records do not say.")
     unblock = "raise max_staleness" if seen.sync == "background" else "set sync=background"
     verdict: Verdict
-    if sync_share >= SYNC_BOUND and (seen.sync_s or 0) >= seen.wait_s:
+    if sync_bound:
         verdict, advice = "sync-bound", f"{unblock}, or raise sync_every."
     elif starved:
         verdict, advice = _why_starved(seen, evidence, missing)

@@ -43,8 +43,8 @@ def policy_mismatch(run: Run) -> Finding:
         return Finding("unknown", f"`{name}` starts low, but {len(gaps)} steps are too few to see whether it grows.")
     third = len(gaps) // 3
     # The lowest values come just after a sync, where staleness adds least.
-    early, late = gaps.iloc[third // 3 : third].quantile(0.25), gaps.iloc[-third:].quantile(0.25)
-    reason = f"the lower quartile of `{name}` is {early:.2g} early in the run and {late:.2g} in its last third"
+    early, late = gaps.iloc[third // 3 : third].quantile(0.1), gaps.iloc[-third:].quantile(0.1)
+    reason = f"the 10th percentile of `{name}` is {early:.2g} early in the run and {late:.2g} in its last third"
     if late > CLEARLY_APART[name] and late > GROWTH * early:
         return Finding("suspected", f"{reason}. {check}")
     return Finding("no", f"{reason}.")

@@ -64,7 +64,7 @@ def test_missing_times_slow_rewards_and_waste_are_named():
     assert "lower queue_size" in diagnose(dataclasses.replace(idle, dropped_share=0.3)).next
 
 
-@pytest.mark.parametrize("steps", [60, 80, 100])
+@pytest.mark.parametrize("steps", [40, 60, 80, 100])
 def test_a_sabotaged_run_is_flagged_by_its_kl(steps):
     sabotaged = json.loads((RUNS / "sabotage.json").read_text())["unchecked"]["metrics"]
     assert policy_mismatch(by_step({"kl": sabotaged["kl"][:steps]})).verdict == "suspected"
@@ -74,8 +74,13 @@ def test_a_sabotaged_run_is_flagged_by_its_kl(steps):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_healthy_run_is_not_flagged_wherever_it_stops(seed):
     kl = json.loads((RUNS / "long-run.json").read_text())[f"seed {seed}"]["metrics"]["kl"]
-    verdicts = {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(5, 501, 5)}
+    verdicts = {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(5, 501)}
     assert verdicts == {"unknown", "no"}
+
+
+def test_a_model_whose_kl_is_high_but_steady_is_not_flagged():
+    kl = json.loads((RUNS / "pretrained.json").read_text())["metrics"]["kl"]
+    assert {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(30, 41)} == {"no"}
 
 
 def test_the_policy_checks_finding_and_a_wrong_start_are_flagged():
