@@ -3,7 +3,11 @@ BIN := .venv/bin
 VLLM := .venv-vllm
 export LORASYNC_VLLM_PYTHON ?= $(CURDIR)/$(VLLM)/bin/python
 
-.PHONY: run lab test lint test-vllm bench-env
+.PHONY: install run lab test lint test-vllm bench-env
+
+.DEFAULT_GOAL := install
+
+install: .venv/installed
 
 # Runs every notebook in order, and keeps the outputs and figures.
 run: .venv/installed

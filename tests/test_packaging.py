@@ -1,13 +1,39 @@
+import importlib.metadata
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from lorasync.runfolder import is_complete
 from support import ROOT
 from support.commands import Command, run_arguments
+
+
+def needed_by(name, extra, seen):
+    if (key := (canonicalize_name(name), extra)) not in seen:
+        seen.add(key)
+        for needed in map(Requirement, importlib.metadata.requires(name) or []):
+            if needed.marker is None or needed.marker.evaluate({"extra": extra}):
+                for each in ("", *needed.extras):
+                    needed_by(needed.name, each, seen)
+    return seen
+
+
+@pytest.mark.slow
+def test_a_plain_install_has_all_that_training_imports():
+    """Hides whatever only the extras brought in."""
+    plain = {name for name, _ in needed_by("lorasync", "", set())}
+    owners = importlib.metadata.packages_distributions()
+    hidden = [module for module, names in owners.items() if not plain & set(map(canonicalize_name, names))]
+    assert "papermill" in hidden
+    modules = ["train.script", "train.evaluate", "train.grader", "local.engine.server", "analysis.report"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    code += "".join(f"; import lorasync.{module}" for module in [*modules, "launch.jobs.launcher"])
+    subprocess.run([sys.executable, "-c", code], check=True, stdin=subprocess.DEVNULL)
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
     states = sorted(path.glob(f"checkpoint-*/{STATE}"), key=lambda state: (len(state.parent.name), state))
     found = [file for file in (path / runfolder.METRICS, path / STATE, *reversed(states)) if file.exists()]
     if not found:
-        raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}. Has the run finished a step?")
+        raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}. Name one run that has finished a step.")
     recipe = runfolder.read_run(path)["recipe"] if (path / runfolder.RUN).exists() else {}
     records = (pd.DataFrame(runfolder.read_rows(path / f"{part}.jsonl")) for part in ("sync", "replicas", "routing"))
     return Run(name or path.resolve().name, _metrics(found[0], None), recipe, *records)
@@ -102,7 +102,8 @@ def _trackio(path: Path, name: str | None) -> pd.DataFrame:
     table = table.rename(columns=lambda column: column.strip().lower().removeprefix("train/")).dropna(how="all")
     runs = list(table["run"].dropna().unique()) if "run" in table else []
     if runs and (name not in runs if name else len(runs) > 1):
-        raise InputError(f"{path} holds the runs {', '.join(runs)}. Choose one, with --run or `name`.")
+        absent = f", but not {name}" if name else ""
+        raise InputError(f"{path} holds the runs {', '.join(runs)}{absent}. Choose one, with --run or `name`.")
     table = table[table["run"] == name] if runs and name else table
     if header.separator != ",":  # where a spreadsheet's separator is not the comma, its decimal mark may be
         table = table.replace(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", regex=True)

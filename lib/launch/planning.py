@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..proxy.config import check_urls
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate
 from .jobs.specs import Launch, differences, job_specs, run_name
@@ -22,6 +23,10 @@ def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
         specs = job_specs(Launch(recipe, run_name(out), recipe.namespace or "USER", "LAUNCH"), cost)
         jobs = [asdict(spec) | {"price_usd": PRICES[spec.flavor], "cli": spec.cli()} for spec in specs]
         return planned | {"jobs": jobs, "differences": differences(recipe), "cost": asdict(cost)}
+    try:
+        check_urls(recipe.replica_urls)
+    except ValueError as error:
+        raise InputError(f"replica_urls: {error}") from None
     vllm = Vllm()
     with contextlib.suppress(InputError):  # a plan can be shown before vLLM is installed
         vllm = find_vllm(recipe)
@@ -53,7 +58,8 @@ def _jobs(planned: dict[str, Any]) -> list[str]:
     for job in planned["jobs"]:
         lines += ["", f"{job['name']}: {job['flavor']}, ${job['price_usd']:.2f} an hour", f"  {job['cli']}"]
     lines += ["", "How this differs from the published set-up:", *(f"  - {line}" for line in planned["differences"])]
-    return [*lines, "", *describe_cost(planned["cost"])]
+    pace = f"Assumed: expected_step_s={planned['recipe']['expected_step_s']:.3g}, whatever model or GPUs you set"
+    return [*lines, "", pace, *describe_cost(planned["cost"])]
 
 
 def describe_cost(cost: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """A recipe says everything about a run. The defaults are the `laptop` preset."""
 
 import difflib
+import re
 import shlex
 import sys
 import tomllib
@@ -89,7 +90,7 @@ class Recipe(BaseModel):
     device: Literal["cpu", "cuda"] = "cpu"
     replica_urls: Names = []
     replica_token_env: str = ""
-    trackio: str = ""
+    trackio: Annotated[str, BeforeValidator(lambda v: "" if v == "off" else v)] = ""
 
     # On Hugging Face Jobs
     trainer_flavor: Text = "h200x2"
@@ -127,6 +128,8 @@ class Recipe(BaseModel):
             raise ValueError("vllm_args needs engine=vllm.")
         if self.token_time_s and (self.engine != "embedded" or self.replica_urls):
             raise ValueError("token_time_s slows only the embedded engine's replicas that this run starts.")
+        if not re.fullmatch(r"|local|[\w.-]+/[\w.-]+", self.trackio):
+            raise ValueError(f"trackio must be off, local or a Space as USER/SPACE, not {self.trackio!r}.")
         if self.reward != "boxed" and not self.reward.rpartition(":")[0].endswith(".py"):
             raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {self.reward!r}.")
         return self
@@ -134,7 +137,10 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _suits_its_backend(self) -> Self:
         if self.backend == "jobs" and (self.engine != "vllm" or self.replica_urls):
-            raise ValueError("backend=jobs starts its own vLLM replicas: it needs engine=vllm and no replica_urls.")
+            raise ValueError(
+                "backend=jobs starts its own vLLM replicas: it needs engine=vllm and no replica_urls. "
+                "To train on this machine, set backend=local."
+            )
         if self.bucket_lag_s and (self.backend == "jobs" or self.replica_urls):
             raise ValueError("bucket_lag_s delays only replicas that are started on this machine.")
         if self.backend == "jobs" and self.trackio == "local":

@@ -24,6 +24,8 @@ class Proxy:
     """`async with Proxy(config, port) as proxy:` serves on `proxy.url`, which is always loopback."""
 
     def __init__(self, config: ProxyConfig, port: int = 0) -> None:
+        if not 0 <= port <= 65_535:  # uvloop would wrap it around
+            raise ValueError(f"The port must be from 0 to 65535, not {port}.")
         self.config, self._port = config, port
         self.records = Records(config.records)
         self.router = Router(len(config.replicas), config.routing, imbalance=config.imbalance)

@@ -35,20 +35,16 @@ class ProxyConfig:
     def __post_init__(self) -> None:
         if not self.replicas:
             raise ValueError("At least one replica is needed.")
-        for url in map(URL, self.replicas):
-            if url.user or url.password or url.query_string or url.fragment:
-                raise ValueError(f"The URL of replica {url.host} may hold no credentials or query. Use --token-env.")
-            if url.scheme not in ("http", "https") or not url.host:
-                raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
-        if len({url.rstrip("/") for url in self.replicas}) < len(self.replicas):
-            raise ValueError("A replica is listed twice.")
+        check_urls(self.replicas)
         if self.sync not in ("overlap", "pause"):
             raise ValueError(f"sync must be overlap or pause, not {self.sync!r}.")
         for name, value in vars(self).items():
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        if self.imbalance is not None and self.imbalance < 0:
-            raise ValueError(f"imbalance must be 0 or more, not {self.imbalance}.")
+        counts = {"imbalance": (self.imbalance, 0), "max_staleness": (self.expected.max_staleness, 0)}
+        for name, (count, least) in (counts | {"rank": (self.expected.rank, 1)}).items():
+            if count is not None and count < least:
+                raise ValueError(f"{name} must be {least} or more, not {count}.")
         for replica in self.replicas:
             self.token_for(replica)
 
@@ -67,6 +63,20 @@ class ProxyConfig:
         if not (token.isascii() and token.isprintable()):
             raise ValueError("The token holds a line break or another character that a header cannot carry.")
         return token
+
+
+def check_urls(replicas: Sequence[str]) -> None:
+    if any("," in replica for replica in replicas):
+        raise ValueError("A replica is one URL. Repeat --replica for each.")
+    for url in map(URL, replicas):
+        if url.user or url.password or url.query_string or url.fragment:
+            raise ValueError(f"The URL of replica {url.host} may hold no credentials or query. Use --token-env.")
+        if url.scheme not in ("http", "https") or not url.host:
+            raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
+        if url.path.rstrip("/").endswith("/v1"):
+            raise ValueError(f"Give replica {url.host} without /v1: the proxy needs the routes above it too.")
+    if len({url.rstrip("/") for url in replicas}) < len(replicas):
+        raise ValueError("A replica is listed twice.")
 
 
 def _hugging_face_token() -> str | None:

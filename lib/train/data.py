@@ -50,14 +50,14 @@ def load_problems(
         if not problem["prompt"]:
             raise InputError(
                 f"{where}: needs {_either(prompts[::-1])}, as text or as messages with a role and a content. "
-                f"The row has {sorted(row)}; prompt_column names another."
+                + _what_is_there(row, prompt, "prompt_column")
             )
         if answered:
             problem["answer"] = _answer(answer)
             if not problem["answer"]:
                 raise InputError(
                     f"{where}: `{answers[0]}` must be text or a number, and not empty. "
-                    f"The row has {sorted(row)}; answer_column names another."
+                    + _what_is_there(row, answer, "answer_column")
                 )
         if own_reward:
             others = {key.strip().lower(): value for key, value in row.items() if key not in (prompt_name, answer_name)}
@@ -94,6 +94,13 @@ def that_fit(problems: Sequence[Problem], tokenizer: Any, context: int, max_toke
 
 def _blank(row: Any) -> bool:
     return isinstance(row, dict) and all(value is None or value == "" for value in row.values())
+
+
+def _what_is_there(row: dict[str, Any], value: Any, setting: str) -> str:
+    if value is None:
+        return f"The row has {sorted(row)}; {setting} names another."
+    by_column = isinstance(value, dict) and all(isinstance(each, dict) for each in row.values())
+    return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")
 
 
 def _either(names: Sequence[str]) -> str:
@@ -134,7 +141,8 @@ def _written_out(cell: str) -> Any:
     with contextlib.suppress(ValueError):
         return json.loads(cell)
     with contextlib.suppress(ValueError, SyntaxError):
-        return ast.literal_eval(cell.strip())
+        # Messages that came from Parquet are a NumPy array, which prints no commas.
+        return ast.literal_eval(re.sub(r"\}\s+(?=\{'(role|content)':)", "},", cell.strip()))
     return None
 
 

@@ -6,6 +6,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..errors import InputError
 MAX_FILE_BYTES = 512 << 20
 SEPARATORS = ",;\t|"
 LINES_BEFORE_A_HEADER = 10
+LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|text\{))")
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -67,6 +69,9 @@ def _json(path: Path) -> Rows:
             ) from None
 
     text = read_text(path)
+    if latex := LATEX_READ_AS_AN_ESCAPE.search(text):
+        line = text.count("\n", 0, latex.start()) + 1
+        raise InputError(f"{path}, line {line}: JSON reads {latex[1]} as a control character. Double each backslash.")
     if text.lstrip().startswith("[") and text.lstrip()[1:].lstrip().startswith("{"):
         yield from ((f"row {number}", row) for number, row in enumerate(parse(text, 1), 1))
     else:
@@ -125,11 +130,12 @@ def _parquet(path: Path) -> Rows:
 
 def _hub(name: str, split: str, subset: str) -> Rows:
     from datasets import load_dataset
+    from datasets.exceptions import DatasetsError
 
     if Path(name).is_dir() and not any(Path(name).rglob("*.parquet")):
         raise InputError(f"{name} is a folder with no Parquet files. Name the file in it.")
     try:
         dataset = load_dataset(name, subset or None, split=split)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, DatasetsError) as error:
         raise InputError(f"{name} is not a file, and reading it as a Hub data set failed: {error}") from error
     yield from ((f"row {number}", row) for number, row in enumerate(dataset, 1))

@@ -53,6 +53,8 @@ def test_what_would_need_nccl_is_refused_before_anything_starts(settings, tmp_pa
         ("sync=later", "'pause'"),
         ("steps", "KEY=VALUE"),
         ("source=x", "no recipe key"),
+        ("trackio=true", "USER/SPACE"),
+        ("replica_urls=127.0.0.1:9", "a URL such as"),
     ],
 )
 def test_a_bad_setting_is_named(setting, complaint, capsys):
@@ -67,6 +69,16 @@ def test_a_file_builds_on_a_preset_and_its_paths_are_relative_to_it(tmp_path):
     assert (recipe.dataset, recipe.steps, recipe.rank) == (str(tmp_path / "mine.jsonl"), 7, 2)
     with pytest.raises(InputError, match="Did you mean 'laptop'"):
         load_recipe("labtop")
+
+
+def test_trackio_off_is_off():
+    assert load_recipe("run5", trackio="off") == load_recipe("run5")
+
+
+def test_a_replicas_idle_gpus_are_not_rented():
+    with pytest.raises(InputError, match="would use one"):
+        plan(load_recipe("run5", replica_flavor="h200x2"))
+    assert plan(load_recipe("run5", replica_flavor="h200x2", vllm_args="-tp 2"))["cost"]["per_hour_usd"] == 40.04
 
 
 def test_another_model_gets_smaller_sizes_unless_they_are_set():

@@ -1,6 +1,7 @@
 import pytest
 
-from lorasync.proxy import ProxyConfig
+from lorasync.proxy import Proxy, ProxyConfig
+from lorasync.sync import Expected
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +39,18 @@ def test_a_named_variable_goes_to_every_replica(monkeypatch):
         ({"replicas": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "twice"),
         ({"token_env": "a-secret-typed-here"}, "not set"),
         ({"poll_s": 0}, "poll_s"),
+        ({"replicas": ["http://127.0.0.1:1,http://127.0.0.1:2"]}, "Repeat --replica"),
+        ({"replicas": ["http://127.0.0.1:1/v1/"]}, "without /v1"),
+        ({"expected": Expected(rank=0)}, "rank must be 1"),
+        ({"expected": Expected(max_staleness=-3)}, "max_staleness must be 0"),
     ],
 )
 def test_bad_settings_are_named_without_their_secrets(settings, complaint):
     with pytest.raises(ValueError, match=complaint) as error:
         ProxyConfig(**{"replicas": ["http://127.0.0.1:1"]} | settings)
     assert "secret" not in str(error.value)
+
+
+def test_a_port_out_of_range_is_refused():
+    with pytest.raises(ValueError, match="65535"):
+        Proxy(ProxyConfig(["http://127.0.0.1:1"]), 99_999)

@@ -123,6 +123,9 @@ def test_every_format_gives_the_same_problems_under_named_columns(tmp_path, name
         ("a.csv", "prompt,answer\n", "no problems"),
         ("a.csv", "", "no header"),
         ("a.json", '[{"prompt": "a", "answer": "1"},\n{"prompt": "b", "answer": NaN}]', "row 2: `answer`"),
+        ("a.jsonl", '\n{"prompt": "a", "answer": "\\frac{1}{2}"}', r"line 2: JSON reads \\frac"),
+        ("a.jsonl", '{"prompt": "a", "answer": true}', "It holds True"),
+        ("a.json", '{"prompt": {"0": "a"}, "answer": {"0": "1"}}', 'orient="records"'),
         ("a.parquet", CSV, "cannot be read as Parquet"),
         ("a.xlsx", CSV, "Save it as one of those"),
     ],
@@ -130,6 +133,13 @@ def test_every_format_gives_the_same_problems_under_named_columns(tmp_path, name
 def test_a_bad_table_is_refused_with_the_row_and_cause(tmp_path, name, content, complaint):
     with pytest.raises(InputError, match=complaint):
         saved(tmp_path, name, content)
+
+
+def test_chat_prompts_survive_parquet_and_then_csv(tmp_path):
+    messages = [{"role": "system", "content": "} {"}, {"role": "user", "content": "\\frac{1}{2}"}]
+    pd.DataFrame({"prompt": [messages], "answer": ["1"]}).to_parquet(tmp_path / "a.parquet")
+    pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv")
+    assert load_problems(tmp_path / "a.csv") == [{"prompt": messages, "answer": "1"}]
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):

@@ -1,5 +1,6 @@
 """What a run costs, and the timeout that keeps it under its cap."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -54,6 +55,12 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
             )
     if recipe.ranks != (gpus := _gpus(recipe.trainer_flavor)):
         raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
+    spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
+    if (gpus := _gpus(recipe.replica_flavor)) > 1 and not spread:
+        raise InputError(
+            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
+            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
+        )
 
     watchdog = prices[WATCHDOG_FLAVOR]
     per_hour = (
@@ -63,9 +70,11 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
     watchdog_extra_s = recipe.scheduling_timeout_s + WATCHDOG_EXTRA_S
     fixed = watchdog * watchdog_extra_s / 3600
     timeout_s = (int((recipe.max_cost_usd - fixed) / per_hour * 3600 / BILLING_STEP_S) - 1) * BILLING_STEP_S
-    if timeout_s < START_UP_S:
+    if timeout_s <= START_UP_S:
         least = per_hour * (START_UP_S + 2 * BILLING_STEP_S) / 3600 + fixed
-        raise InputError(f"max_cost_usd={recipe.max_cost_usd:g} would be spent on starting up. It takes ${least:.2f}.")
+        raise InputError(
+            f"max_cost_usd={recipe.max_cost_usd:g} would be spent on starting up. It takes over ${least:.2f}."
+        )
     expected_s = START_UP_S + recipe.steps * recipe.expected_step_s
     return Cost(
         per_hour_usd=round(per_hour, 2),
