@@ -106,7 +106,7 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
 
 @contextlib.contextmanager
 def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> Iterator[LocalRun]:
-    token = secrets.token_urlsafe()
+    token = os.environ.get(TOKEN_ENV) or secrets.token_urlsafe()  # `replicas` may have set it for its gateways
     with Processes(folders.records / "logs", {TOKEN_ENV: token}) as processes:
         for service in local_plan(recipe, folders, free_ports(), vllm):
             processes.start(service)
