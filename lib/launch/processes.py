@@ -96,6 +96,7 @@ class Processes:
 def _inherited() -> dict[str, str]:
     env = os.environ | {"PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false", "TRL_EXPERIMENTAL_SILENCE": "1"}
     env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
+    env.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's usage ping would be a toy run's only use of the network
     env.pop("MPLBACKEND", None)  # a notebook's, which another environment may not have
     package = Path(__file__).parents[1]
     if package.name == PACKAGE.rpartition(".")[2] and package.parent.name != "site-packages":  # an uninstalled copy
