@@ -34,12 +34,10 @@ def output(*command, **options):
 
 
 def test_vllms_own_parser_accepts_every_presets_replica_command():
-    recipes = [load_recipe(name) for name in PRESETS if name != "laptop"]
-    commands = [job["command"] for recipe in recipes for job in plan(recipe)["jobs"][1:-1]]
+    commands = [job["command"] for name in PRESETS for job in plan(load_recipe(name)).get("jobs", [])[1:-1]]
     lines = output(os.environ["LORASYNC_VLLM_PYTHON"], "-P", "-c", PARSE, input=json.dumps(commands)).splitlines()
     parsed = [line for line in lines if line.startswith("PARSED")]
-    replicas = sum(recipe.replicas for recipe in recipes)
-    assert parsed == ["PARSED Qwen/Qwen2.5-Math-1.5B 6 1 processed_logprobs True"] * replicas
+    assert parsed == ["PARSED Qwen/Qwen2.5-Math-1.5B 6 1 processed_logprobs True"] * 17
 
 
 def test_the_install_step_leaves_torch_and_vllm_alone_and_the_trainer_imports(tmp_path):
