@@ -29,6 +29,8 @@ def test_the_last_box_is_the_answer(text, boxed):
         (r"\sqrt{8}", r"2\sqrt{2}", True),
         ("1+x", "x+1", True),
         ("007", "7", True),
+        ("60", r"60^\circ", True),
+        ("61", r"60^\circ", False),
         ("8", "7", False),
         ("-7", "7", False),
         ("(2,1)", "(1,2)", False),
@@ -68,4 +70,5 @@ def test_every_sanity_answer_is_accepted_and_wrong_ones_are_not(sanity_rows):
     assert [gold for gold in answers if not reward._grader.equivalent(gold, gold)] == []  # not by text alone
     assert [gold for gold in answers if is_correct(f"\\boxed{{{gold}}}, no: \\boxed{{987654}}", gold)] == []
     others = pairwise(answers)
-    assert [(a, b) for a, b in others if a != b and is_correct(f"\\boxed{{{a}}}", b)] == []
+    accepted = [(a, b) for a, b in others if a != b and is_correct(f"\\boxed{{{a}}}", b)]
+    assert accepted == [("60", r"60^\circ")]  # a right answer: that problem asks for an angle in degrees
