@@ -30,7 +30,7 @@ def test_a_plain_install_has_all_that_training_imports():
     owners = importlib.metadata.packages_distributions()
     hidden = [module for module, names in owners.items() if not plain & set(map(canonicalize_name, names))]
     assert "papermill" in hidden
-    modules = ["train.script", "train.evaluate", "train.grader", "local.engine.server", "analysis.report"]
+    modules = ["train.script", "task.evaluate", "task.grader", "local.engine.server", "analysis.report"]
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
     code += "".join(f"; import lorasync.{module}" for module in [*modules, "launch.jobs.launcher"])
     subprocess.run([sys.executable, "-c", code], check=True, stdin=subprocess.DEVNULL)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from .. import runfolder
 from ..errors import InputError
-from ..train.tables import find_header, read_text
+from ..task.tables import find_header, read_text
 
 FROM_TRL_1_20 = {
     "sampling/importance_sampling_ratio/mean": "ratio",

@@ -1,10 +1,11 @@
-"""Recipes, plans and the backends that start them."""
+"""Plans, and the backends that start them."""
 
+from .. import presets, recipe  # noqa: F401 (release 0.1 had them here)
+from ..recipe import Recipe, load_recipe
 from .api import doctor, download, logs, run, status, stop
 from .fleet import replicas
 from .local import start
 from .planning import describe, plan
-from .recipe import Recipe, load_recipe
 from .task import filter_problems
 
 __all__ = [

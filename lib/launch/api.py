@@ -9,10 +9,10 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
+from ..recipe import Recipe
 from . import local
 from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
 from .prepare import check_same_recipe
-from .recipe import Recipe
 from .task import Say
 
 Yes = bool | Callable[[str], bool]

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import runfolder
+from ..presets import PRESETS
+from ..recipe import Recipe, parse_setting, resolve
 from . import api, planning
 from .local import progress_line
-from .presets import PRESETS
-from .recipe import Recipe, parse_setting, resolve
 from .task import filter_problems
 
 

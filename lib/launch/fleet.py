@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, RunError
+from ..recipe import Recipe
 from .processes import Processes, free_ports
-from .recipe import Recipe
 from .services import TOKEN_ENV, Vllm, replica_services
 
 VLLM_PYTHON_ENV = "LORASYNC_VLLM_PYTHON"

@@ -14,10 +14,10 @@ from typing import Any
 from .. import runfolder
 from ..errors import InputError, RunError
 from ..proxy import ProxyConfig
+from ..recipe import Recipe
 from .fleet import LocalReplicas, find_vllm
 from .prepare import begin_attempt, prepare
 from .processes import Processes, free_ports
-from .recipe import Recipe
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
 from .task import Say
 

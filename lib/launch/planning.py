@@ -9,10 +9,10 @@ from typing import Any
 
 from ..errors import InputError
 from ..proxy.config import check_urls
+from ..recipe import Recipe
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate
 from .jobs.specs import Launch, differences, job_specs, run_name
-from .recipe import Recipe
 from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
 
 

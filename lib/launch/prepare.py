@@ -11,12 +11,29 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
-from ..train.data import save_problems
-from .recipe import Recipe
+from ..recipe import Recipe
+from ..task.data import save_problems
 from .task import Say, load_task
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
-MAY_CHANGE_ON_RESUME = {"max_cost_usd", "scheduling_timeout_s", "replica_urls", "replica_token_env"}
+MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it learns
+    "max_cost_usd",
+    "expected_step_s",
+    "scheduling_timeout_s",
+    "poll_s",
+    "trainer_flavor",
+    "replica_flavor",
+    "replicas",
+    "replica_urls",
+    "replica_token_env",
+    "pip_packages",
+    "gradient_checkpointing",
+    "reshard_after_forward",
+    "keep_checkpoints",
+    "stall_s",
+    "retry_s",
+    "policy_check",
+}
 
 
 def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> None:
@@ -30,6 +47,9 @@ def prepare(recipe: Recipe, out: Path, say: Say = print) -> dict[str, Any]:
     if (out / runfolder.RUN).exists():
         run = runfolder.read_run(out)
         check_same_recipe(run["recipe"], recipe, out)
+        if Recipe(**run["recipe"]) != recipe:
+            run["recipe"] = recipe.model_dump()
+            runfolder.write_json(out / runfolder.RUN, run)
         return run
     if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
         raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from ..proxy.router import default_imbalance
+from ..recipe import Recipe
 from ..sync import lora_rank_limit, slots_needed
-from .recipe import Recipe
 
 PACKAGE = __name__.rsplit(".", 2)[0]  # `lorasync`, or the name of a copy
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
@@ -44,6 +44,7 @@ class Folders:
     mirrors: Path
     checkpoint: Path | None = None
     accelerate_config: Path | None = None
+    replicas_file: Path | None = None  # names the replicas, a URL a line, where more may join later
 
 
 def flags(**values: object) -> list[str]:
@@ -72,7 +73,7 @@ def replica_flags(recipe: Recipe, index: int) -> list[str]:
         # An evicted adapter is read again from a folder that TRL may have deleted, and that kills the engine.
         max_cpu_loras=4 * slots,
         # TRL 1.14.2 sends no seed, so replicas with one seed would return the same samples.
-        seed=recipe.seed * 64 + index,
+        seed=(recipe.seed * 64 + index) % 2**32,  # vLLM seeds NumPy, which takes no more
         enable_prompt_tokens_details=True,
         max_num_seqs=recipe.max_num_seqs or None,
     )
@@ -107,15 +108,24 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
     return services
 
 
-def proxy_service(recipe: Recipe, replicas: Sequence[str], token_env: str | None, records: Path, port: int) -> Service:
+def proxy_service(
+    recipe: Recipe,
+    replicas: Sequence[str],
+    token_env: str | None,
+    records: Path,
+    port: int,
+    replicas_file: Path | None = None,
+) -> Service:
     command = module("proxy") + [word for url in replicas for word in ("--replica", url)]
     command += flags(
         port=port,
+        replicas_file=replicas_file,
         token_env=token_env,
         sync="pause" if recipe.sync == "pause" else "overlap",
         routing=recipe.routing,
         imbalance=default_imbalance(recipe.routing, recipe.group_size),
         retry_s=recipe.retry_s,
+        stall_s=recipe.stall_s,
         no_policy_check=not recipe.policy_check,
         model=recipe.model,
         max_staleness=recipe.max_staleness,
@@ -148,7 +158,7 @@ def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vll
     if not urls:
         replicas = replica_services(recipe, folders.out, folders.mirrors, ports, vllm)
         urls, token_env = [str(service.url) for service in replicas if service.role == "gateway"], TOKEN_ENV
-    proxy = proxy_service(recipe, urls, token_env, folders.records, next(ports))
+    proxy = proxy_service(recipe, urls, token_env, folders.records, next(ports), folders.replicas_file)
     return [*replicas, proxy, *trainer_services(recipe, folders, proxy.url, ports)]
 
 

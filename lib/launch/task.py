@@ -10,12 +10,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import runfolder
 from ..errors import InputError
-from ..train.data import Problem, load_problems, prompt_ids, save_problems, that_fit
-from ..train.reward import BoxedReward, score
-from ..train.user_reward import FileReward
+from ..recipe import Recipe
+from ..task.data import Problem, load_problems, prompt_ids, save_problems, that_fit
+from ..task.reward import BoxedReward, score
+from ..task.user_reward import FileReward
 from .jobs.specs import IN_THE_IMAGE, requirements
-from .recipe import Recipe
 from .services import PACKAGE
 
 Say = Callable[[str], object]
@@ -48,6 +49,25 @@ def load_task(recipe: Recipe, say: Say = print) -> Task:
     return Task(kept, len(problems) - len(kept), reward)
 
 
+def check_prepared(out: Path, say: Say = print) -> None:
+    """Load a run folder's tokenizer, model configuration and problems, and call its reward, as the trainer will."""
+    recipe = Recipe(**runfolder.read_run(out)["recipe"])
+    if (out / runfolder.MODEL).is_dir():
+        recipe = recipe.model_copy(update={"model": str(out / runfolder.MODEL)})
+    tokenizer = _tokenizer(recipe)
+    say(f"tokenizer and model configuration: {type(tokenizer).__name__}, {len(tokenizer):,} tokens")
+    problems = runfolder.read_rows(out / runfolder.PROBLEMS)
+    say(f"problems: {len(problems):,}")
+    reward: Any = BoxedReward(recipe.max_tokens, tokenizer.eos_token_id)
+    if recipe.reward != "boxed":
+        reward = FileReward(str(out / runfolder.REWARD), recipe.reward.rpartition(":")[2])
+    try:
+        _try_reward(reward, problems, tokenizer)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"reward={recipe.reward} failed on a sample: {type(error).__name__}: {error}") from error
+    say(f"reward: {recipe.reward}")
+
+
 def filter_problems(
     recipe: Recipe, out: str | Path, *, samples: int = 16, low: float = 0.2, high: float = 0.8, say: Say = print
 ) -> list[float]:
@@ -62,7 +82,7 @@ def filter_problems(
         raise InputError(f"The kept problems go to a new .jsonl file, and {out} is not one.")
     task = load_task(recipe, say)
     out.parent.mkdir(parents=True, exist_ok=True)
-    from ..train.evaluate import load_policy, pass_rates
+    from ..task.evaluate import load_policy, pass_rates
 
     policy, tokenizer = load_policy(recipe.model_source)
     sampling = recipe.model_dump(include={"max_tokens", "temperature", "seed"})

@@ -1,1 +1,1 @@
-"""The trainer, its data and its reward. The only part that touches TRL's internals."""
+"""The trainer. The only part that touches TRL's internals."""

@@ -12,13 +12,13 @@ from transformers import AutoTokenizer, PrinterCallback, set_seed
 from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
 
 from .. import runfolder
-from ..launch.recipe import Recipe
+from ..recipe import Recipe
+from ..task.reward import BoxedReward
+from ..task.user_reward import FileReward
 from . import compat
 from .background import publish_in_background
 from .fast_step import skip_zero_advantages, speed_up
 from .recording import Recorder, rewind_metrics
-from .reward import BoxedReward
-from .user_reward import FileReward
 
 
 def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOConfig:

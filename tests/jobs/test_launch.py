@@ -58,7 +58,7 @@ def test_a_copy_of_lib_ships_itself_and_its_task_and_a_second_command_only_follo
     shutil.copytree(ROOT / "lib", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "sums.csv").write_text("Question;Total;Worth\nWhat is 478+365?;0843;2.5\n")
     (tmp_path / "score.py").write_text(
-        "from mine.train.reward import last_boxed\n"
+        "from mine.task.reward import last_boxed\n"
         "def worth(answer, worth, **_):\n"
         "    return [float(w) * (last_boxed(f'\\\\boxed{{{a}}}') == '0843') for a, w in zip(answer, worth)]"
     )

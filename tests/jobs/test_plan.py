@@ -14,7 +14,7 @@ from lorasync.launch.api import _confirmer
 from lorasync.launch.jobs.cost import estimate
 from lorasync.launch.jobs.specs import Launch, job_specs, run_name
 from lorasync.launch.jobs.watchdog import reason_to_stop
-from lorasync.launch.presets import PRESETS
+from lorasync.presets import PRESETS
 
 ON_JOBS = [name for name in PRESETS if name != "laptop"]
 

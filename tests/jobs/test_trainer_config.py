@@ -13,10 +13,10 @@ from trl.experimental.async_grpo.async_grpo_trainer import select_adapter_sync
 
 from lorasync.launch import load_recipe, plan
 from lorasync.launch.jobs.specs import accelerate_config
-from lorasync.launch.presets import PRESETS
 from lorasync.local import toy
+from lorasync.presets import PRESETS
+from lorasync.task.evaluate import load_policy
 from lorasync.train.compat import patch_trl
-from lorasync.train.evaluate import load_policy
 from lorasync.train.script import grpo_config, lora_config
 
 ON_JOBS = [name for name in PRESETS if name != "laptop"]

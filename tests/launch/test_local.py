@@ -10,8 +10,8 @@ from lorasync.launch import load_recipe, replicas, run, status, stop
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.runfolder import read_rows
-from lorasync.train.data import load_problems
-from lorasync.train.evaluate import load_policy, pass_rates
+from lorasync.task.data import load_problems
+from lorasync.task.evaluate import load_policy, pass_rates
 from support.commands import Command, run_arguments
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from lorasync.cli import main
 from lorasync.errors import InputError
 from lorasync.launch import load_recipe, plan
 from lorasync.launch.prepare import prepare
-from lorasync.launch.recipe import parse_setting
+from lorasync.recipe import parse_setting
 
 
 def flag(service, name):

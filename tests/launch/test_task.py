@@ -51,7 +51,7 @@ async def test_an_async_reward_with_a_dataclass_works_and_pickles_after_use(tmp_
 
 
 def test_a_package_that_the_job_would_lack_is_named_before_the_launch(tmp_path):
-    source = "import re, math_verify, sympy, psutil\nfrom lorasync.train.reward import is_correct\n" + ZEROS
+    source = "import re, math_verify, sympy, psutil\nfrom lorasync.task.reward import is_correct\n" + ZEROS
     with pytest.raises(InputError, match="--set pip_packages=psutil"):
         load_task(with_reward(tmp_path, source, TOY_ON_JOBS))
     recipe = with_reward(tmp_path, source, TOY_ON_JOBS, pip_packages="psutil>=7,<9")

@@ -9,8 +9,8 @@ from lorasync.local.toy import sums
 from lorasync.local.toy.__main__ import make
 from lorasync.proxy import block_hashes
 from lorasync.runfolder import read_rows
-from lorasync.train.data import load_problems
-from lorasync.train.evaluate import load_policy, pass_rates
+from lorasync.task.data import load_problems
+from lorasync.task.evaluate import load_policy, pass_rates
 from support.adapters import toy_prompts
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from lorasync.launch import load_recipe, plan
 from lorasync.launch.jobs import shipping, specs
-from lorasync.launch.presets import PRESETS
+from lorasync.presets import PRESETS
 
 pytestmark = pytest.mark.vllm
 
@@ -52,7 +52,7 @@ def test_the_install_step_leaves_torch_and_vllm_alone_and_the_trainer_imports(tm
 
     script = plan(load_recipe("run5"))["jobs"][-1]["command"][-1].replace("/lora/code/LAUNCH", str(tmp_path / "code"))
     check = "import lorasync.launch.jobs.inside, lorasync.proxy.command, lorasync.train.script, kernels, trl, vllm"
-    check += "; from lorasync.train.reward import _grader; print(trl.__version__, _grader.equivalent('1/2', '0.5'))"
+    check += "; from lorasync.task.reward import _grader; print(trl.__version__, _grader.equivalent('1/2', '0.5'))"
     env = os.environ | {"PATH": f"{tmp_path}/image/bin:{os.defpath}", "TMPDIR": str(tmp_path), "PYTHONPATH": ""}
     printed = output("bash", "-c", script.partition("exec ")[0] + 'python3 -c "$0"', check, env=env)
     assert printed.splitlines()[-1] == "1.14.2 True"

@@ -3,7 +3,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorasync.local import toy
-from lorasync.train.data import load_problems, prompt_ids
+from lorasync.task.data import load_problems, prompt_ids
 
 
 def random_adapter(folder, seed, rank=1, scale=0.05, model=toy.MODEL, targets="all-linear"):

@@ -9,7 +9,7 @@ from statistics import mean
 
 from lorasync.local import toy
 from lorasync.runfolder import METRICS, read_rows
-from lorasync.train.data import load_problems
+from lorasync.task.data import load_problems
 
 from . import ROOT
 
@@ -22,7 +22,7 @@ def columns(out, *names):
 
 def held_out(adapter=None):
     """The toy model's score on sums that it has never seen."""
-    from lorasync.train.evaluate import load_policy, pass_rates  # most benchmarks need no torch
+    from lorasync.task.evaluate import load_policy, pass_rates  # most benchmarks need no torch
 
     return round(mean(pass_rates(*load_policy(toy.MODEL, adapter), load_problems(toy.HELD_OUT), samples=4)), 3)
 

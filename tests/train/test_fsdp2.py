@@ -19,7 +19,7 @@ from lorasync.launch.prepare import begin_attempt, prepare
 from lorasync.launch.services import TOKEN_ENV, flags
 from lorasync.local import toy
 from lorasync.proxy import Proxy, ProxyConfig
-from lorasync.train.evaluate import load_policy
+from lorasync.task.evaluate import load_policy
 from support import ROOT
 from support.commands import Command
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import InputError
-from ..recipe import Recipe
+from ...recipe import Recipe
 
 # US dollars an hour, from huggingface.co/docs/hub/jobs-pricing in August 2026. A launch asks for today's.
 PRICES = {

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import JobInfo
 
 from ...errors import InputError, RunError
-from ..recipe import Recipe
+from ...recipe import Recipe
 from ..services import flags
 from ..task import Say
 from . import probe

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ... import runfolder
 from ...errors import InputError, RunError
+from ...recipe import Recipe
 from ..local import progress_line, start_processes
 from ..prepare import begin_attempt
-from ..recipe import Recipe
 from ..services import Folders, Vllm
 from .hub import Hub, HubError, active, name_of
 from .storage import Bucket

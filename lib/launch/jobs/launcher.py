@@ -11,8 +11,8 @@ from huggingface_hub import JobInfo
 
 from ... import runfolder
 from ...errors import InputError, RunError
+from ...recipe import Recipe
 from ..prepare import check_same_recipe, prepare
-from ..recipe import Recipe
 from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate

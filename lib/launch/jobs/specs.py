@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import runfolder
-from ..presets import PUBLISHED
-from ..recipe import Recipe
+from ...presets import PUBLISHED
+from ...recipe import Recipe
 from ..services import PACKAGE, VLLM_ENV, flags, vllm_serve
 from .cost import WATCHDOG_FLAVOR, Cost
 from .watchdog import JOB_LABEL, LAUNCH_LABEL

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import trange
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
 
-from ...train.data import prompt_ids, save_problems
-from ...train.evaluate import pass_rates
+from ...task.data import prompt_ids, save_problems
+from ...task.evaluate import pass_rates
 from . import sums
 
 SAMPLES = 40  # answers a problem, as for the sanity set

@@ -4,7 +4,7 @@ import random
 import zlib
 from typing import Literal
 
-from ...train.data import Problem
+from ...task.data import Problem
 
 Pool = Literal["pretrain", "train", "held_out"]
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from lorasync.errors import InputError
 from lorasync.local import toy
-from lorasync.train.data import ASK_FOR_BOX, load_problems, that_fit
+from lorasync.task.data import ASK_FOR_BOX, load_problems, that_fit
 
 CLEAN = '{"prompt": "Café?", "answer": "007"}\n{"prompt": "b\u2028c", "answer": 1.50}\n'
 

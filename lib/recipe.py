@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ..errors import InputError
-from ..local import toy
+from .errors import InputError
+from .local import toy
 from .presets import ON_A_CPU, PRESETS
 
 Count = Annotated[int, Field(ge=1)]
@@ -62,6 +62,7 @@ class Recipe(BaseModel):
     skip_zero_advantages: bool = False
     ranks: Count = 1
     checkpoint_every: Count = 50
+    keep_checkpoints: int = Field(default=0, ge=0)
 
     # Generation
     temperature: float = Field(default=1.0, ge=0.01, le=2)  # vLLM refuses more, and quietly raises less
@@ -83,6 +84,7 @@ class Recipe(BaseModel):
     max_staleness: int = Field(default=4, ge=0)
     retry_s: Positive = 0.25
     policy_check: bool = True
+    stall_s: Positive = 10.0
     bucket_lag_s: float = Field(default=0.0, ge=0, le=120)
 
     # Where it runs

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from lorasync.train import reward
-from lorasync.train.reward import BoxedReward, is_correct, last_boxed
+from lorasync.task import reward
+from lorasync.task.reward import BoxedReward, is_correct, last_boxed
 
 
 @pytest.mark.parametrize(
