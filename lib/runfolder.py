@@ -1,7 +1,9 @@
 """The files of a run, and the rules that tell a finished folder from a half-written one. See docs/run-folder.md."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +12,44 @@ from .errors import InputError
 FORMAT = 1
 RUN = "run.json"
 PROBLEMS = "problems.jsonl"
+EVAL_PROBLEMS = "eval_problems.jsonl"
 REWARD = "reward.py"
 METRICS = "metrics.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+EVAL = "eval.jsonl"
+EVAL_ROLLOUTS = "eval_rollouts.jsonl"
 MODEL = "model"  # a copy of a model that is not on the Hub, made for Jobs
 FINAL = "final-adapter"
+BEST = "best-adapter"
 MANIFEST = "complete.json"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the path in an error that names none, as a full disk's does not."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 def write_text(path: Path, text: str) -> None:
     """Write by rename, so that a kill leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}.tmp")
-    staged.write_text(text)
+    with writing(path):
+        staged.write_text(text, encoding="utf-8")
     staged.replace(path)
+
+
+def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(as_lines(rows))
+
+
+def as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -40,13 +67,27 @@ def read_run(folder: Path) -> dict[str, Any]:
     return run
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSON Lines file that may still be growing: a last line with no line break is left out."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{path} holds a line that is not JSON: {error}") from None
+def read_rows(path: Path, *, skip_broken: bool = False) -> list[dict[str, Any]]:
+    """The rows of a JSON Lines file that may still be growing: a last line with no line break is left out.
+
+    With `skip_broken`, so is any line that is not JSON. A full disk leaves such lines in a record.
+    """
+    return list(each_row(path, skip_broken=skip_broken))
+
+
+def each_row(path: Path, *, skip_broken: bool = False) -> Iterator[dict[str, Any]]:
+    """`read_rows` for a file that is too large to hold."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            if not line.endswith(b"\n") or not line.strip():
+                continue
+            try:
+                yield json.loads(line)
+            except ValueError as error:
+                if not skip_broken:
+                    raise InputError(f"{path} holds a line that is not JSON: {error}") from None
 
 
 def seal(folder: Path) -> None:
