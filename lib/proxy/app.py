@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from pathlib import Path
 from typing import Self
 
 import aiohttp
@@ -17,6 +18,7 @@ from .config import ProxyConfig
 from .forward import Forwarder, error_reply
 from .pool import Pool
 from .records import Records
+from .roster import Roster
 from .router import Router
 
 
@@ -60,6 +62,8 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
         for replica in replicas:
             fleet.spawn(self.pool.watch(replica))
+        if config.replicas_file:
+            fleet.spawn(self._follow(config.replicas_file))
         fleet.spawn(self._flush_records())
         return self
 
@@ -70,6 +74,18 @@ class Proxy:
         await self.fleet.close()
         await self._session.close()
         self.records.flush()
+
+    async def _follow(self, replicas_file: Path) -> None:
+        fleet, config = self.fleet, self.config
+        roster = Roster(replicas_file, config, lambda message: fleet.event("warning", warning=message))
+        while True:
+            for url in roster.newcomers():
+                replica = Replica(len(fleet.replicas), url, self._session, config.token_for(url))
+                fleet.replicas.append(replica)
+                self.router.replicas = len(fleet.replicas)
+                fleet.event("joined", replica, url=url)
+                fleet.spawn(self.pool.watch(replica))
+            await asyncio.sleep(config.poll_s)
 
     def _app(self) -> web.Application:
         forwarder = Forwarder(self.fleet, self.broadcast, self.router, self.records)

@@ -32,7 +32,8 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     parser = argparse.ArgumentParser(prog, description="Make several vLLM replicas look like one server to TRL.")
     add = parser.add_argument
     add("--port", type=int, default=8000, help="on 127.0.0.1 (default: %(default)s)")
-    add("--replica", dest="replicas", action="append", required=True, metavar="URL", help="once for each replica")
+    add("--replica", dest="replicas", action="append", default=[], metavar="URL", help="once for each replica")
+    add("--replicas-file", type=Path, metavar="PATH", help="one URL a line; a new line joins the running proxy")
     add("--token-env", metavar="NAME", help="the environment variable that holds a bearer token for every replica")
     add("--sync", choices=["overlap", "pause"], default=ProxyConfig.sync, help="default: %(default)s")
     add("--routing", choices=RULES, default=ProxyConfig.routing, help="default: %(default)s")

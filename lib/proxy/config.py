@@ -14,7 +14,7 @@ from .router import Rule
 
 @dataclass(frozen=True)
 class ProxyConfig:
-    replicas: Sequence[str]
+    replicas: Sequence[str] = ()
     token_env: str | None = None
     sync: Literal["overlap", "pause"] = "overlap"
     routing: Rule = "prefix"
@@ -31,10 +31,11 @@ class ProxyConfig:
     stall_s: float = 10.0
     pause_lease_s: float = 10.0
     max_body_bytes: int = 8 << 20
+    replicas_file: Path | None = None
 
     def __post_init__(self) -> None:
-        if not self.replicas:
-            raise ValueError("At least one replica is needed.")
+        if not self.replicas and not self.replicas_file:
+            raise ValueError("At least one replica is needed: give --replica or --replicas-file.")
         check_urls(self.replicas)
         if self.sync not in ("overlap", "pause"):
             raise ValueError(f"sync must be overlap or pause, not {self.sync!r}.")

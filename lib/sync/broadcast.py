@@ -30,7 +30,7 @@ class Broadcast:
         self._inspector = Inspector(fleet, pause, retry_s) if check_policy else None
         self.live: dict[str, Version] = {}  # oldest first
         self.retired: dict[str, bool] = {}  # True if the trainer unloaded the name, False if its load was undone
-        self._installers = {replica: Installer(replica) for replica in fleet.replicas}
+        self._installers: dict[Replica, Installer] = {}
         self._paths = FreshPaths()
         self._serials = itertools.count(1)
 
@@ -87,7 +87,7 @@ class Broadcast:
             if version.name not in listed and version.copies.get(replica) is copy:
                 self.lost(version, replica)
         self.catch_up(replica)
-        if not self._installers[replica].turn.locked():
+        if not self._installer(replica).turn.locked():
             for name in listed.keys() & self.retired.keys():
                 self._fleet.spawn(self._unload_one(replica, name))
 
@@ -108,12 +108,17 @@ class Broadcast:
             if (copy := version.copies.get(replica)) and copy.state not in ("serving", "barred"):
                 version.copies.pop(replica).stop()
 
+    def _installer(self, replica: Replica) -> Installer:
+        if replica not in self._installers:
+            self._installers[replica] = Installer(replica)
+        return self._installers[replica]
+
     def _start(self, version: Version, replica: Replica) -> None:
         copy = version.copies[replica] = Copy()
         copy.task = self._fleet.spawn(self._install(version, replica, copy))
 
     async def _install(self, version: Version, replica: Replica, copy: Copy) -> None:
-        installer, started = self._installers[replica], time.monotonic()
+        installer, started = self._installer(replica), time.monotonic()
         while copy.state == "loading":
             copy.tries += 1
             try:
@@ -140,7 +145,7 @@ class Broadcast:
         """Why the load can never succeed, if that is known."""
         if self.live.get(version.name) is not version:
             return "it was unloaded or loaded again meanwhile"
-        if all(replica.unusable for replica in self._fleet.replicas):
+        if self._fleet.replicas and all(replica.unusable for replica in self._fleet.replicas):
             return self._why(version)
         return next((copy.error for copy in version.copies.values() if copy.state == "refused"), None)
 
@@ -172,7 +177,7 @@ class Broadcast:
             await asyncio.wait(tasks, timeout=UNLOAD_WAIT_S)
 
     async def _unload_one(self, replica: Replica, name: str) -> None:
-        installer = self._installers[replica]
+        installer = self._installer(replica)
         with contextlib.suppress(Trouble):  # `reconcile` tries again for as long as the name is listed
             async with installer.turn:
                 if name not in self.live:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 class Fleet:
     def __init__(self, replicas: Sequence[Replica], record: Callable[[dict[str, Any]], None]) -> None:
-        self.replicas = replicas
+        self.replicas = list(replicas)
         self.info: dict[Replica, Info] = {}  # of those that have passed the start-up checks
         self._record = record
         self._news = asyncio.Event()

@@ -1,0 +1,54 @@
+"""The replicas file: one URL a line, read again and again so that replicas can join a running proxy."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .config import ProxyConfig, check_urls
+
+
+class Roster:
+    """Yields each usable URL of the file once, and warns once of each line that is not one."""
+
+    def __init__(self, path: Path, config: ProxyConfig, warn: Callable[[str], None]) -> None:
+        self._path, self._config, self._warn = Path(path), config, warn
+        self._known = {url.rstrip("/") for url in config.replicas}
+        self._warned: set[str] = set()
+        self._previous_text = ""
+
+    def newcomers(self) -> Iterator[str]:
+        for number, line in enumerate(self._finished_lines(), start=1):
+            url = line.strip().rstrip("/")
+            if not url or url.startswith("#") or url in self._known:
+                continue
+            try:
+                _check_line(url)
+                self._config.token_for(url)
+            except ValueError as error:
+                self._warn_once(f"Line {number} of {self._path} is ignored. {error}")
+            else:
+                self._known.add(url)
+                yield url
+
+    def _finished_lines(self) -> list[str]:
+        try:
+            text = self._path.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            self._warn_once(f"The replicas file cannot be read yet: {error}")
+            return []
+        unchanged = text == self._previous_text
+        self._previous_text = text
+        lines = text.split("\n")
+        # A last line with no line break may be half written, so it must be seen twice.
+        return lines if unchanged else lines[:-1]
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
+
+
+def _check_line(url: str) -> None:
+    # The line is not quoted, because it may be a token that was pasted in the wrong file.
+    if not url.startswith(("http://", "https://")) or len(url.split()) > 1:
+        raise ValueError("It must be one URL, such as http://127.0.0.1:8001.")
+    check_urls([url])
