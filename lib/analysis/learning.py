@@ -56,7 +56,7 @@ def binned(rewards: pd.Series, steps: int = BIN_STEPS) -> pd.Series:
     return means[means.index <= rewards.index.max()] if len(rewards) else means
 
 
-def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE) -> Finding:
+def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE, *, published_task: bool = False) -> Finding:
     """Whether every 50 steps' mean reward is within TOLERANCE of the published run's."""
     if other := [
         f"{key}={run.recipe[key]}" for key, value in PUBLISHED_TASK.items() if run.recipe.get(key, value) != value

@@ -1,6 +1,7 @@
 """The report's figures, and those that more than one notebook draws."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -24,10 +25,29 @@ def reward_curve(
         axes.set_ylim(0, 1.02)
 
 
+def held_out_curve(
+    axes: Axes,
+    evaluations: pd.DataFrame | Sequence[Mapping[str, Any]],
+    colour: str = RED,
+    label: str | None = "held out, ± 1 standard error",
+) -> None:
+    """The rows of eval.jsonl as points with error bars, on the axes of a reward curve."""
+    scores = pd.DataFrame(evaluations).reindex(columns=["step", "reward", "reward_se"]).astype(float)
+    if scores.empty:
+        return
+    errors = scores.reward_se.fillna(0)
+    axes.errorbar(scores.step, scores.reward, errors, fmt="o", color=colour, markersize=4, capsize=3, label=label)
+    if not scores.reward.between(*axes.get_ylim()).all():
+        axes.autoscale(axis="y")
+
+
 def learning(run: Run) -> Figure:
     figure = Figure(figsize=(9, 5.2))
     reward, *panels = figure.subplots(2, 2, sharex=True).flat
-    reward_curve(reward, run.series("reward"), window=max(4, len(run.metrics) // 25))
+    reward_curve(reward, run.series("reward"), window=max(4, len(run.metrics) // 25), label="training")
+    if len(run.evaluations):
+        held_out_curve(reward, run.evaluations)
+        reward.legend()
     reward.set(title="Reward", xlabel="")
     _lines(panels[0], run, "Trainer against replicas, nats a token", {"kl": "kl", "logp_difference": "|difference|"})
     _lines(panels[1], run, "Reply length, tokens", {"completions/mean_length": "mean"})
@@ -121,6 +141,7 @@ _COURSE = {
     "curves": ("trainer", "replica"),
     "speed": (),
     "your own": (),
+    "evaluation": ("trainer", "replica"),
 }
 
 

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,18 @@ class Run:
     events: pd.DataFrame = field(default_factory=pd.DataFrame)
     replicas: pd.DataFrame = field(default_factory=pd.DataFrame)
     routing: pd.DataFrame = field(default_factory=pd.DataFrame)
+    evaluations: pd.DataFrame = field(default_factory=pd.DataFrame)
+    folder: Path | None = None
+
+    @cached_property
+    def rollouts(self) -> pd.DataFrame:
+        """The recorded training rollouts. They may be hundreds of megabytes, so they are read at first use."""
+        return _records(self.folder / runfolder.ROLLOUTS) if self.folder else pd.DataFrame()
+
+    @cached_property
+    def eval_rollouts(self) -> pd.DataFrame:
+        """The recorded tries at held-out problems, read at first use."""
+        return _records(self.folder / runfolder.EVAL_ROLLOUTS) if self.folder else pd.DataFrame()
 
     def series(self, name: str) -> pd.Series:
         """A metric at the steps that logged it: empty if none did."""
@@ -54,7 +68,7 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
 
     `name` chooses among the runs in a CSV file.
     """
-    path = Path(source)
+    path = Path(source).expanduser()
     if path.is_file():
         return Run(name or path.stem, _metrics(path, name))
     if not path.is_dir():
@@ -64,8 +78,25 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
     if not found:
         raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}. Name one run that has finished a step.")
     recipe = runfolder.read_run(path)["recipe"] if (path / runfolder.RUN).exists() else {}
-    records = (pd.DataFrame(runfolder.read_rows(path / f"{part}.jsonl")) for part in ("sync", "replicas", "routing"))
-    return Run(name or path.resolve().name, _metrics(found[0], None), recipe, *records)
+    return Run(
+        name or path.resolve().name,
+        _metrics(found[0], None),
+        recipe,
+        events=_records(path / "sync.jsonl"),
+        replicas=_records(path / "replicas.jsonl"),
+        routing=_records(path / "routing.jsonl"),
+        evaluations=_records(path / runfolder.EVAL),
+        folder=path.resolve(),
+    )
+
+
+def _records(path: Path) -> pd.DataFrame:
+    """Without the half lines that a full disk leaves. In pieces, since rows take ten times the room of a table."""
+    rows = runfolder.each_row(path, skip_broken=True)
+    pieces = []
+    while piece := list(islice(rows, 20_000)):
+        pieces.append(pd.DataFrame(piece))
+    return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame()
 
 
 def _metrics(path: Path, name: str | None) -> pd.DataFrame:
@@ -74,7 +105,7 @@ def _metrics(path: Path, name: str | None) -> pd.DataFrame:
         if suffix == ".json":
             table = pd.DataFrame(json.loads(read_text(path))["log_history"])
         elif suffix == ".jsonl":
-            table = pd.DataFrame(runfolder.read_rows(path))
+            table = _records(path)
         elif suffix in (".csv", ".tsv"):
             table = _trackio(path, name)
         else:
