@@ -3,21 +3,31 @@
 import atexit
 import contextlib
 import json
+import logging
 import re
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .answers import doubtful_answers, same_as_written, tidy, without_units
+
+__all__ = ["BoxedReward", "doubtful_answers", "grader_failures", "is_correct", "last_boxed", "score"]
+
 CPU_LIMIT_S = 3.0
-_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
+
+logger = logging.getLogger(__name__)
 
 
 def last_boxed(text: str) -> str | None:
-    r"""What the last `\boxed{...}` holds, or None if there is none or it never closes."""
+    r"""What the last `\boxed{...}` outside the model's thinking holds. None if there is none, or it never closes."""
+    # A closing tag that is left over had its opening tag in the prompt.
+    text = _THINKING.sub("", text).rpartition("</think>")[2]
     openings = list(re.finditer(r"\\boxed\s*\{", text))
     if not openings:
         return None
@@ -37,19 +47,41 @@ class _Grader:
     """
 
     def __init__(self) -> None:
+        self.failures = 0
         self._lock = threading.Lock()
         self._child: subprocess.Popen[str] | None = None
 
     def equivalent(self, answer: str, gold: str) -> bool:
         with self._lock:
-            if self._child is None or self._child.poll() is not None:
-                self._start()
-            assert self._child and self._child.stdin and self._child.stdout
-            print(json.dumps([answer, gold]), file=self._child.stdin, flush=True)
-            verdict = self._child.stdout.readline()
-            if not verdict:
+            if self._child and self._child.poll() is not None:
+                self._count_failure("between two answers")
+            try:
+                verdict = self._ask(answer, gold)
+            except BaseException:  # after an interrupt, the next answer would get this one's verdict
                 self.close()
-            return verdict.strip() == "true"
+                raise
+            if not verdict:
+                self._count_failure(f"while comparing {answer[:80]!r} with {gold[:80]!r}, which scores 0")
+            return verdict == "true"
+
+    def _ask(self, answer: str, gold: str) -> str:
+        """The child's verdict, or nothing if it died."""
+        if self._child is None:
+            self._start()
+        assert self._child and self._child.stdin and self._child.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([answer, gold]), file=self._child.stdin, flush=True)
+        return self._child.stdout.readline().strip()
+
+    def _count_failure(self, when: str) -> None:
+        assert self._child
+        status = self._child.wait()
+        self.close()
+        self.failures += 1
+        if str(self.failures).rstrip("0") == "1":  # the 1st, the 10th, the 100th...
+            timed_out = status == -signal.SIGPROF
+            cause = f"ran past {CPU_LIMIT_S:g} s of CPU time" if timed_out else f"died with status {status}"
+            logger.warning("The grader %s %s. Failures so far: %d.", cause, when, self.failures)
 
     def _start(self) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("grader.py")), str(CPU_LIMIT_S)]
@@ -71,16 +103,23 @@ _grader = _Grader()
 atexit.register(_grader.close)
 
 
+def grader_failures() -> int:
+    """How often math-verify's process has died or run out of time, for calls from this process."""
+    return _grader.failures
+
+
 def is_correct(completion: str, gold: str) -> bool:
-    """Whether the completion's last boxed answer equals `gold`, as text or as mathematics. Safe on any thread."""
-    answer, gold = last_boxed(completion), gold.strip()
+    """Whether the completion's last boxed answer equals `gold`. Safe on any thread. docs/grader.md has the rules."""
+    answer = last_boxed(completion)
     if not answer:
         return False
-    if answer == gold:
+    if answer == gold.strip():
         return True
-    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
+    values = without_units(tidy(answer), tidy(gold))
+    if values is None:
         return False
-    return _grader.equivalent(answer, gold)
+    verdict = same_as_written(*values)
+    return _grader.equivalent(*values) if verdict is None else verdict
 
 
 def score(
@@ -94,10 +133,13 @@ def score(
 
 @dataclass(frozen=True)
 class BoxedReward:
-    """The reward function for TRL. It reads the data set's `answer` column."""
+    """The reward function for TRL. It reads the data set's `answer` column.
+
+    `eos_token_id` is the model's stop token, or a collection of them.
+    """
 
     max_tokens: int
-    eos_token_id: int | None = None
+    eos_token_id: int | Collection[int] | None = None
 
     def __call__(
         self,
@@ -112,4 +154,6 @@ class BoxedReward:
         ]
 
     def finished(self, ids: Sequence[int]) -> bool:
-        return len(ids) < self.max_tokens or ids[-1] == self.eos_token_id
+        """Whether the model ended the completion, and not the length limit."""
+        stop_tokens = self.eos_token_id if isinstance(self.eos_token_id, Collection) else [self.eos_token_id]
+        return len(ids) < self.max_tokens or ids[-1] in stop_tokens

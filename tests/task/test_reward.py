@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -16,6 +18,10 @@ from lorasync.task.reward import BoxedReward, is_correct, last_boxed
         (r"\boxed{\left\{ 1 \right.}", r"\left\{ 1 \right."),
         (r"\boxed{1} and then \boxed{2", None),
         ("just 2", None),
+        (r"<think>\boxed{1}</think> No idea.", None),
+        (r"<think>So \boxed{1}", None),
+        ("\\boxed{1}\n</think> No idea.", None),
+        (r"\boxed{1}</think>\boxed{2}<think>\boxed{3}</think>", "2"),
     ],
 )
 def test_the_last_box_is_the_answer(text, boxed):
@@ -48,13 +54,33 @@ def test_a_completion_cut_off_by_the_limit_earns_nothing():
     assert score(completions, [[5, 0], [5, 5, 0], [5, 5, 5]], answer=["7"] * 3, prompts=None) == [1, 1, 0]
 
 
-def test_a_tower_of_powers_ends_off_the_main_thread_and_grading_goes_on(monkeypatch):
+@pytest.mark.parametrize("stop_tokens", [[0, 1], (1, 0), frozenset({0, 1})])
+def test_any_stop_token_ends_a_completion(stop_tokens):
+    assert [BoxedReward(2, stop_tokens).finished([5, last]) for last in (0, 1, 5)] == [True, True, False]
+
+
+def test_a_grader_that_times_out_or_dies_is_counted_and_grading_goes_on(monkeypatch, caplog):
     monkeypatch.setattr(reward, "CPU_LIMIT_S", 0.5)
     monkeypatch.setattr(reward, "_grader", reward._Grader())
     with ThreadPoolExecutor(2) as threads:
         verdicts = list(threads.map(is_correct, [r"\boxed{9^{9^{9^9}}}", r"\boxed{2^3}"], ["8", "8"], timeout=120))
+    assert verdicts == [False, True] and reward.grader_failures() == 1
+    assert is_correct(r"\boxed{2^3}", "8")
+    reward._grader._child.kill()
+    reward._grader._child.wait()
+    assert is_correct(r"\boxed{2^3}", "8") and reward.grader_failures() == 2
     reward._grader.close()
-    assert verdicts == [False, True]
+    (warning,) = caplog.messages
+    assert "ran past 0.5 s" in warning and "9^{9^{9^9}}" in warning
+
+
+def test_plain_answers_need_no_math_verify():
+    code = (
+        "import sys; from lorasync.task import reward as r; r.doubtful_answers(['1 234']);"
+        "[r.is_correct('\\\\boxed{%s}' % a, b) for a, b in [('07', '7'), ('1.5', '2'), ('cat', 'act'), ('5 m', '5')]];"
+        "assert r._grader._child is None and not {'math_verify', 'sympy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_it_works_in_a_daemon_process_like_trls_worker():
