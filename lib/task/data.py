@@ -1,22 +1,28 @@
 """Turns a data set's rows into the one shape the trainer uses: a chat `prompt` and a text `answer`."""
 
-import ast
-import contextlib
+import functools
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .tables import Number, read_table
+from .lengths import Problem, Say, prompt_ids, that_fit
+from .prompts import to_messages
+from .tables import merged_type, plain, read_table
+
+__all__ = ["ASK_FOR_BOX", "Problem", "load_problems", "prompt_ids", "save_problems", "that_fit"]
 
 ASK_FOR_BOX = "\n\nWork it out, then give the final answer in \\boxed{}."
 TRLS_OWN_NAMES = ("prompt", "prompts", "completion", "completions", "completion_ids", "answer")
+PROGRESS_EVERY = 50_000
+_TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average):?\s*", re.IGNORECASE)
 
-Problem = dict[str, Any]  # `prompt`, `answer`, and for a reward of one's own any other column
+Row = dict[str, Any]
 
 
 def load_problems(
@@ -28,145 +34,147 @@ def load_problems(
     answer_column: str = "",
     prompt_suffix: str = "",
     own_reward: bool = False,
+    say: Say | None = None,
 ) -> list[Problem]:
-    """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/your-project.md has the rules.
+    """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
-    With `own_reward` the other columns are kept, and the set need have no answers.
+    With `own_reward` the other columns are kept, and the set need have no answers. `say` gets progress lines.
     """
-    prompts = [prompt_column] if prompt_column else ["prompt", "problem"]
-    answers = [answer_column] if answer_column else ["answer", "reward_model.ground_truth"]
-    known = [name.strip().lower() for name in prompts + answers]
-    rows = [(f"{source}, {place}", row) for place, row in read_table(source, known, split, subset) if not _blank(row)]
-    if not rows:
-        raise InputError(f"{source} holds no problems.")
-    answered = not own_reward or answer_column or any(_pick(row, answers)[0] for _, row in rows)
+    reader = _RowReader(
+        prompt_names=(_name(prompt_column),) if prompt_column else ("prompt", "problem"),
+        answer_names=(_name(answer_column),) if answer_column else ("answer", "reward_model.ground_truth"),
+        suffix=prompt_suffix,
+        own_reward=own_reward,
+        needs_answers=bool(answer_column) or not own_reward,
+    )
     problems = []
-    for where, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{where}: expected an object with a prompt and an answer.")
-        (prompt_name, prompt), (answer_name, answer) = _pick(row, prompts), _pick(row, answers)
-        suffix = prompt_suffix or (ASK_FOR_BOX if prompt_name.strip().lower() == "problem" else "")
-        problem: Problem = {"prompt": _messages(prompt, suffix)}
-        if not problem["prompt"]:
-            raise InputError(
-                f"{where}: needs {_either(prompts[::-1])}, as text or as messages with a role and a content. "
-                + _what_is_there(row, prompt, "prompt_column")
-            )
-        if answered:
-            problem["answer"] = _answer(answer)
-            if not problem["answer"]:
-                raise InputError(
-                    f"{where}: `{answers[0]}` must be text or a number, and not empty. "
-                    + _what_is_there(row, answer, "answer_column")
-                )
-        if own_reward:
-            others = {key.strip().lower(): value for key, value in row.items() if key not in (prompt_name, answer_name)}
-            problem |= {key: _plain(value) for key, value in others.items() if key not in TRLS_OWN_NAMES}
-        problems.append(problem)
-    return _as_a_table(problems, [where for where, _ in rows]) if own_reward else problems
+    for place, row in read_table(source, reader.prompt_names + reader.answer_names, split, subset):
+        if _blank(row):
+            continue
+        problems.append(reader.read(row, f"{source}, {place}"))
+        if say and len(problems) % PROGRESS_EVERY == 0:
+            say(f"Read {len(problems):,} problems.")
+    if not problems:
+        raise InputError(f"{source} holds no problems.")
+    for problem in problems:  # TRL keeps them in Arrow, where every row has every column
+        for name in reader.types:
+            problem.setdefault(name, None)
+    return problems
 
 
 def save_problems(problems: Sequence[Mapping[str, Any]], path: Path) -> None:
-    path.write_text("".join(json.dumps(problem) + "\n" for problem in problems))
+    with path.open("w") as file:
+        file.writelines(json.dumps(problem) + "\n" for problem in problems)
 
 
-def prompt_ids(tokenizer: Any, problem: Problem) -> list[int]:
-    """The tokens TRL sends to a replica for this problem."""
-    return tokenizer.apply_chat_template(problem["prompt"], add_generation_prompt=True, return_dict=False)
+@dataclass
+class _RowReader:
+    """Reads one set's rows in order, and refuses a row that is unusable or does not match those before it."""
 
+    prompt_names: tuple[str, ...]
+    answer_names: tuple[str, ...]
+    suffix: str
+    own_reward: bool
+    needs_answers: bool  # for an own reward, from the first row that has one
 
-def that_fit(problems: Sequence[Problem], tokenizer: Any, context: int, max_tokens: int) -> list[Problem]:
-    """Leave out prompts with no room for a whole completion: a replica would refuse one, and that ends the run."""
-    lengths = []
-    for number, problem in enumerate(problems, 1):
+    def __post_init__(self) -> None:
+        self.types: dict[str, Any] = {}  # of the columns kept for an own reward
+        self._first_unanswered = ""  # the complaint, should another row turn out to have an answer
+
+    def read(self, row: Any, where: str) -> Problem:
+        if not isinstance(row, dict):
+            raise InputError(f"{where}: expected an object with a prompt and an answer.")
+        prompt_key, prompt = _pick(row, self.prompt_names)
+        answer_key, answer = _pick(row, self.answer_names)
+        if answer_key and self._first_unanswered:
+            raise InputError(self._first_unanswered)
+        self.needs_answers |= bool(answer_key)
         try:
-            lengths.append(len(prompt_ids(tokenizer, problem)))
-        except Exception as error:  # a template may raise anything
-            raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
-    kept = [problem for problem, length in zip(problems, lengths, strict=True) if length + max_tokens <= context]
-    if not kept:
-        raise InputError(
-            f"No prompt fits: the shortest has {min(lengths)} tokens, and max_tokens={max_tokens} more must fit in "
-            f"context={context}. Raise context or lower max_tokens."
-        )
-    return kept
+            _refuse_a_total(prompt or next(iter(row.values())), answer)
+            problem: Problem = {"prompt": self._prompt(row, prompt_key, prompt)}
+            if self.needs_answers:
+                problem["answer"] = self._answer(row, answer)
+            elif not self._first_unanswered:
+                self._first_unanswered = f"{where}: {self._bad_answer(row, answer)}"
+            if self.own_reward:
+                problem |= self._other_columns(row, (prompt_key, answer_key))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        return problem
+
+    def _prompt(self, row: Row, key: str, prompt: Any) -> list[dict[str, Any]]:
+        if messages := to_messages(prompt, self.suffix, ASK_FOR_BOX if _name(key) == "problem" else ""):
+            return messages
+        names = " or ".join(f"`{name}`" for name in reversed(self.prompt_names))
+        found = _what_is_there(row, prompt, "prompt_column")
+        raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
+
+    def _answer(self, row: Row, answer: Any) -> Any:
+        if text := _as_text(answer):
+            return text
+        raise InputError(self._bad_answer(row, answer))
+
+    def _bad_answer(self, row: Row, answer: Any) -> str:
+        found = _what_is_there(row, answer, "answer_column")
+        return f"`{self.answer_names[0]}` must be text or a number, and not empty. {found}"
+
+    def _other_columns(self, row: Row, used: tuple[str, str]) -> Row:
+        others = {}
+        for name, key in _keys_by_name(tuple(row)).items():
+            if key not in used and name not in TRLS_OWN_NAMES:
+                others[name] = self._typed(name, row[key])
+        return others
+
+    def _typed(self, name: str, value: Any) -> Any:
+        try:
+            value = plain(value)
+            self.types[name] = merged_type(self.types.get(name), value)
+        except ValueError as error:
+            raise InputError(f"`{name}` {error}.") from None
+        return value
 
 
-def _blank(row: Any) -> bool:
-    return isinstance(row, dict) and all(value is None or value == "" for value in row.values())
+@functools.lru_cache(maxsize=256)
+def _name(key: str) -> str:
+    return key.strip().lower()
 
 
-def _what_is_there(row: dict[str, Any], value: Any, setting: str) -> str:
-    if value is None:
-        return f"The row has {sorted(row)}; {setting} names another."
-    by_column = isinstance(value, dict) and all(isinstance(each, dict) for each in row.values())
-    return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")
-
-
-def _either(names: Sequence[str]) -> str:
-    return " or ".join(f"`{name}`" for name in names)
+@functools.lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {_name(key): key for key in keys}
 
 
 def _pick(row: Any, names: Sequence[str]) -> tuple[str, Any]:
     """The first of these columns that the row fills, in any letter case. `a.b` may be the field b of the column a."""
-    keys = {key.strip().lower(): key for key in row} if isinstance(row, dict) else {}
-    for name in (name.strip().lower() for name in names):
+    keys = _keys_by_name(tuple(row)) if isinstance(row, dict) else {}
+    for name in names:
         if name in keys and row[keys[name]] not in (None, ""):
             return keys[name], row[keys[name]]
         outer, _, inner = name.partition(".")
-        if inner and outer in keys and (value := _pick(row[keys[outer]], [inner])[1]) is not None:
-            return name, value
+        if inner and outer in keys:
+            found, value = _pick(row[keys[outer]], [inner])
+            if found:
+                return name, value
     return "", None
 
 
-def _answer(value: Any) -> str:
-    usable = isinstance(value, str | Decimal) or (type(value) in (int, float) and math.isfinite(value))
-    return str(value).strip() if usable else ""
+def _blank(row: Any) -> bool:
+    return isinstance(row, dict) and all(value in (None, "") for value in row.values())
 
 
-def _messages(prompt: Any, suffix: str) -> list[dict[str, str]]:
-    if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", prompt):
-        prompt = _written_out(prompt)
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt.strip() + suffix}] if prompt.strip() else []
-    fields = ("role", "content")
-    messages = [{key: _pick(m, [key])[1] for key in fields} for m in prompt] if isinstance(prompt, list) else []
-    if not all(isinstance(value, str) for message in messages for value in message.values()):
-        return []
-    return [{"role": message["role"].strip().lower(), "content": str(message["content"])} for message in messages]
+def _refuse_a_total(label: Any, answer: Any) -> None:
+    is_labelled = isinstance(label, str) and _TOTAL.fullmatch(label)
+    if is_labelled and not any(map(str.isalpha, _as_text(answer))):  # in a word list, "sum" is a prompt
+        raise InputError(f"{label.strip()!r} looks like a spreadsheet's total, and is no problem. Delete the row.")
 
 
-def _written_out(cell: str) -> Any:
-    """Messages in a CSV cell: JSON, or Python's notation as pandas writes it."""
-    with contextlib.suppress(ValueError):
-        return json.loads(cell)
-    with contextlib.suppress(ValueError, SyntaxError):
-        # Messages that came from Parquet are a NumPy array, which prints no commas.
-        return ast.literal_eval(re.sub(r"\}\s+(?=\{'(role|content)':)", "},", cell.strip()))
-    return None
+def _as_text(value: Any) -> str:
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    return str(value).strip() if is_number or isinstance(value, str | Decimal) else ""
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Number):
-        return json.loads(value)
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def _as_a_table(problems: list[Problem], places: list[str]) -> list[Problem]:
-    """Give every problem every column. TRL keeps them in Arrow, where a column has one type."""
-    import pyarrow
-
-    names = list(dict.fromkeys(name for problem in problems for name in problem))
-    for name in names:
-        kind = pyarrow.schema([])
-        for where, problem in zip(places, problems, strict=True):
-            try:
-                own = pyarrow.schema({name: pyarrow.scalar(problem.get(name)).type})
-                kind = pyarrow.unify_schemas([kind, own], promote_options="permissive")
-            except (pyarrow.ArrowException, OverflowError) as error:
-                raise InputError(f"{where}: `{name}` must have one type in every row ({error}).") from None
-    return [{name: problem.get(name) for name in names} for problem in problems]
+def _what_is_there(row: Row, value: Any, setting: str) -> str:
+    if value is None:
+        return f"The row has {sorted(row)}; {setting} names another."
+    by_column = all(isinstance(each, dict) for each in row.values())
+    return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")

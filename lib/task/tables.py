@@ -4,10 +4,12 @@
 """
 
 import csv
-import io
+import functools
+import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,8 @@ from ..errors import InputError
 MAX_FILE_BYTES = 512 << 20
 SEPARATORS = ",;\t|"
 LINES_BEFORE_A_HEADER = 10
-LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|text\{))")
+MAX_DEPTH = 32
+LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|tfrac|text\{|right\b))")
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -26,6 +29,8 @@ class Number(str):
 
 
 class Header(NamedTuple):
+    """Where a CSV file names its columns."""
+
     line: int  # from 1
     separator: str
     names: list[str]
@@ -58,35 +63,90 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
+def plain(value: Any, depth: int = 0) -> Any:
+    """A cell as JSON can hold it. Raises ValueError, with the end of a sentence about its column."""
+    if isinstance(value, Number):
+        return json.loads(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if depth == MAX_DEPTH:
+        raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {sys.intern(str(key)): plain(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each, depth + 1) for each in value]
+    return str(value)
+
+
+def merged_type(known: Any, value: Any) -> Any:
+    """A column's type once it also holds this plain value. Raises ValueError where Arrow would have none.
+
+    A type is None while unknown, a name, a list of one type, or a dict of types.
+    """
+    if value is None:
+        return known
+    if isinstance(value, dict) and isinstance(known, dict | None):
+        fields = known or {}
+        return fields | {key: merged_type(fields.get(key), each) for key, each in value.items()}
+    if isinstance(value, list) and isinstance(known, list | None):
+        return [functools.reduce(merged_type, value, known[0] if known else None)]
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError("holds a whole number of more than 64 bits. Put quotes around it in every row")
+    own = "number" if type(value) in (int, float) else type(value).__name__
+    if known not in (None, own):
+        raise ValueError(f"must have one type in every row, and {value!r:.80} differs from the values before it")
+    return own
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from file
+    except UnicodeDecodeError:
+        read_text(path)  # raises, and names the line
+        raise
+
+
 def _json(path: Path) -> Rows:
+    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number)
+
     def parse(text: str, first_line: int) -> Any:
+        if "\\" in text and (latex := LATEX_READ_AS_AN_ESCAPE.search(text)):
+            line = first_line + text.count("\n", 0, latex.start())
+            problem = f"JSON reads {latex[1]} as a control character. Double each backslash."
+            raise InputError(f"{path}, line {line}: {problem}")
         try:
-            return json.loads(text, parse_int=Number, parse_float=Number)
+            return decoder.decode(text)
+        except RecursionError:
+            raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply to read.") from None
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg}). "
                 "The file must hold one JSON object a line, or one list of objects."
             ) from None
 
-    text = read_text(path)
-    if latex := LATEX_READ_AS_AN_ESCAPE.search(text):
-        line = text.count("\n", 0, latex.start()) + 1
-        raise InputError(f"{path}, line {line}: JSON reads {latex[1]} as a control character. Double each backslash.")
-    if text.lstrip().startswith("[") and text.lstrip()[1:].lstrip().startswith("{"):
-        yield from ((f"row {number}", row) for number, row in enumerate(parse(text, 1), 1))
-    else:
-        yield from ((f"line {n}", parse(line, n)) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+    opening = "".join(itertools.islice(filter(str.strip, _lines(path)), 2))
+    if re.match(r"\s*\[\s*\{", opening):
+        yield from _numbered(parse(read_text(path), 1))
+        return
+    for number, line in enumerate(_lines(path), 1):
+        if line.strip():
+            yield f"line {number}", parse(line.rstrip("\n"), number)
 
 
 def _csv(path: Path, known: Collection[str]) -> Rows:
-    lines = io.StringIO(read_text(path)).readlines()
-    first, separator, header = find_header(path, lines, known, " Name yours with prompt_column and answer_column.")
-    reader, start = csv.reader(lines[first:], delimiter=separator, strict=True, skipinitialspace=True), first + 1
+    top = list(itertools.islice(_lines(path), LINES_BEFORE_A_HEADER + 1))
+    first, separator, header = find_header(path, top, known, " Name yours with prompt_column and answer_column.")
+    lines = itertools.islice(_lines(path), first, None)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    start = first + 1  # a row may span lines
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped[len(header) :]):
                 raise csv.Error(f"it has more cells than the header names. Put quotes around text with {separator!r}")
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells[: len(header)]] != header:
+            repeats_the_header = stripped[: len(header)] == header
+            if any(stripped) and not repeats_the_header:
                 yield f"line {start}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
             start = first + reader.line_num + 1
     except csv.Error as error:
@@ -96,36 +156,42 @@ def _csv(path: Path, known: Collection[str]) -> Rows:
 def find_header(path: Path, lines: list[str], known: Collection[str], hint: str = "") -> Header:
     """The early line with the most known names. A title above it may hold one too, but has fewer cells."""
     candidates = [
-        (number, separator, [name.strip() for name in cells])
+        Header(number, separator, [name.strip() for name in cells])
         for number, line in enumerate(lines[: LINES_BEFORE_A_HEADER + 1], 1)
         for separator in SEPARATORS
         for cells in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
     ]
-    found = [
-        (len({name.lower() for name in names} & set(known)), sum(map(bool, names)), -line)
-        for line, _, names in candidates
-    ]
-    if not found or not max(found)[0]:
+
+    def known_names(header: Header) -> int:
+        return len({name.lower() for name in header.names} & set(known))
+
+    if not any(map(known_names, candidates)):
         top = next((line.strip()[:200] for line in lines if line.strip()), "")
         raise InputError(
             f"{path}: no header names a column called {' or '.join(known)}. The file starts with {top!r}.{hint}"
         )
-    number, separator, names = candidates[found.index(max(found))]
-    while not names[-1]:
-        names.pop()
-    if twice := [name for name in names if name and [n.lower() for n in names].count(name.lower()) > 1]:
-        raise InputError(f"{path}, line {number}: two columns are called {twice[0]!r}.")
-    return Header(number, separator, names)
+    header = max(candidates, key=lambda header: (known_names(header), sum(map(bool, header.names))))
+    while not header.names[-1]:
+        header.names.pop()
+    lowered = [name.lower() for name in header.names]
+    for name in filter(None, header.names):
+        if lowered.count(name.lower()) > 1:
+            raise InputError(f"{path}, line {header.line}: two columns are called {name!r}.")
+    return header
+
+
+def _numbered(rows: Iterable[Any]) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+        yield from _numbered(row for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
-    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _hub(name: str, split: str, subset: str) -> Rows:
@@ -138,4 +204,4 @@ def _hub(name: str, split: str, subset: str) -> Rows:
         dataset = load_dataset(name, subset or None, split=split)
     except (OSError, ValueError, RuntimeError, DatasetsError) as error:
         raise InputError(f"{name} is not a file, and reading it as a Hub data set failed: {error}") from error
-    yield from ((f"row {number}", row) for number, row in enumerate(dataset, 1))
+    return _numbered(dataset)

@@ -1,19 +1,24 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 
 import datasets
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from lorasync.errors import InputError
 from lorasync.local import toy
-from lorasync.task.data import ASK_FOR_BOX, load_problems, that_fit
+from lorasync.task import data, lengths
+from lorasync.task.data import ASK_FOR_BOX, load_problems, prompt_ids, save_problems, that_fit
 
 CLEAN = '{"prompt": "Café?", "answer": "007"}\n{"prompt": "b\u2028c", "answer": 1.50}\n'
+CHAT = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
 
 
 def load(tmp_path, content):
@@ -126,6 +131,11 @@ def test_every_format_gives_the_same_problems_under_named_columns(tmp_path, name
         ("a.jsonl", '\n{"prompt": "a", "answer": "\\frac{1}{2}"}', r"line 2: JSON reads \\frac"),
         ("a.jsonl", '{"prompt": "a", "answer": true}', "It holds True"),
         ("a.json", '{"prompt": {"0": "a"}, "answer": {"0": "1"}}', 'orient="records"'),
+        ("a.csv", CSV + "Total,8.5\n", "line 7: 'Total' looks like a spreadsheet's total"),
+        ("a.csv", "id,prompt,answer\n1,a,2\nGrand total:,,2\n", "line 3: .*spreadsheet's total"),
+        ("a.jsonl", json.dumps({"prompt": CHAT[:3], "answer": "1"}), "line 1: .*ends in the assistant's reply"),
+        pytest.param("a.jsonl", CLEAN + "[" * 10**5, "line 3: .*nested too deeply", id="deep line"),
+        pytest.param("a.csv", CSV + "[{'role':" + "[" * 10**4 + ",1", "line 7: needs", id="deep cell"),
         ("a.parquet", CSV, "cannot be read as Parquet"),
         ("a.xlsx", CSV, "Save it as one of those"),
     ],
@@ -168,3 +178,90 @@ def test_a_prompt_fits_up_to_the_last_token():
     assert that_fit(problems, tokenizer, context=76 + 48, max_tokens=48) == problems
     with pytest.raises(InputError, match="shortest has 76"):
         that_fit(problems, tokenizer, context=76 + 47, max_tokens=48)
+
+
+def test_a_suffix_goes_on_the_last_user_message_once(tmp_path):
+    problems = saved(tmp_path, "a.jsonl", json.dumps({"prompt": CHAT, "answer": "1"}), prompt_suffix=" Box it.")
+    assert [message["content"] for message in problems[0]["prompt"]] == ["Hi.", "Hi.", "Hi.", "Hi. Box it."]
+    save_problems(problems, tmp_path / "kept.jsonl")
+    assert load_problems(tmp_path / "kept.jsonl", prompt_suffix=" Box it.") == problems
+    with pytest.raises(InputError, match=r"line 1: prompt_suffix .* has none"):
+        saved(tmp_path, "a.jsonl", json.dumps({"prompt": CHAT[:1], "answer": "1"}), prompt_suffix="!")
+
+
+def test_a_word_list_may_hold_the_word_total(tmp_path):
+    assert pairs(saved(tmp_path, "a.csv", "prompt,answer\nsum,Summe\n")) == [("sum", "Summe")]
+
+
+def test_an_own_reward_has_answers_in_every_row_or_in_none(tmp_path):
+    rows = ['{"prompt": "a"}', '{"prompt": "b", "answer": 1}']
+    for line, content in enumerate([rows, rows[::-1]], 1):
+        with pytest.raises(InputError, match=f"line {line}: `answer`"):
+            saved(tmp_path, "a.jsonl", "\n".join(content), own_reward=True)
+
+
+cells = st.recursive(
+    st.sampled_from([None, True, 1, 2.5, "a", 2**70]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("xy"), inner, min_size=1),
+    max_leaves=3,
+)
+
+
+@given(st.lists(cells, min_size=1, max_size=3))
+def test_columns_that_load_reach_arrow_whole(tmp_path, column):
+    content = "\n".join(json.dumps({"prompt": "a", "extra": cell}) for cell in column)
+    try:
+        problems = saved(tmp_path, "a.jsonl", content, own_reward=True)
+    except InputError as error:
+        assert "`extra`" in str(error)
+    else:
+        assert [problem["extra"] for problem in problems] == column
+        assert len(datasets.Dataset.from_list(problems)) == len(column)
+
+
+def test_a_column_nested_too_deeply_for_arrow_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1: `tree` is nested more than 32"):
+        saved(tmp_path, "a.jsonl", '{"prompt": "a", "tree": ' + "[" * 500 + "]" * 500 + "}", own_reward=True)
+
+
+@pytest.mark.parametrize("change", ["none", "NFC", "NFKC", "prefix space"])
+def test_the_prompts_kept_are_those_that_fit_when_each_is_tokenised(change, monkeypatch):
+    monkeypatch.setattr(lengths, "BATCH", 3)
+    tokenizer = AutoTokenizer.from_pretrained(toy.MODEL)
+    if change == "prefix space":
+        steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=True)]
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    elif change != "none":
+        tokenizer.backend_tokenizer.normalizer = getattr(normalizers, change)()
+    # Each form of Unicode makes one of the last two longer.
+    texts = [piece * times for piece in ("a", "1", "é", "<|im_end|>", "\u0958", "\ufdfa") for times in (1, 40)]
+    problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+    sizes = [len(prompt_ids(tokenizer, problem)) for problem in problems]
+    for room in {size - less for size in sizes for less in (0, 1)} - {min(sizes) - 1}:
+        fitting = [problem for problem, size in zip(problems, sizes, strict=True) if size <= room]
+        assert that_fit(problems, tokenizer, room + 8, 8) == fitting
+
+
+def test_a_prompt_that_the_template_refuses_is_named():
+    tokenizer = AutoTokenizer.from_pretrained(toy.MODEL)
+    tokenizer.chat_template = "{{ raise_exception('No system') if messages[0].role == 'system' else 'x' }}"
+    with pytest.raises(InputError, match=r"Problem 301: .*No system"):
+        that_fit([{"prompt": CHAT[1:]}] * 300 + [{"prompt": CHAT}], tokenizer, 256, 8)
+
+
+def test_only_a_large_set_shows_progress(monkeypatch):
+    tokenizer, lines = AutoTokenizer.from_pretrained(toy.MODEL), []
+    that_fit(load_problems(toy.TRAIN, say=lines.append), tokenizer, 256, 8, say=lines.append)
+    assert lines == []
+    monkeypatch.setattr(data, "PROGRESS_EVERY", 500)
+    monkeypatch.setattr(lengths, "PROGRESS_EVERY", 512)
+    that_fit(load_problems(toy.TRAIN, say=lines.append), tokenizer, 256, 8, say=lines.append)
+    assert lines == ["Read 500 problems.", "Measured 512 of 553 prompts."]
+
+
+def test_reading_json_lines_imports_no_large_library():
+    code = (
+        f"import sys; from lorasync.task.data import *; load_problems({str(toy.TRAIN)!r}, own_reward=True);"
+        "assert not {'torch', 'transformers', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,61 @@
+"""Turns a data set's prompt cell into chat messages."""
+
+import ast
+import contextlib
+import json
+import re
+import sys
+from typing import Any
+
+from ..errors import InputError
+
+Message = dict[str, Any]
+
+_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_THE_MODELS_ROLES = ("assistant", "model", "gpt", "bot")
+
+
+def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "") -> list[Message]:
+    """The messages, or none if the cell is no prompt. `suffix_for_text` serves plain text that has no other suffix."""
+    if isinstance(prompt, str) and _WRITTEN_OUT.match(prompt):
+        prompt = _read_written_out(prompt)
+    if isinstance(prompt, str) and prompt.strip():
+        return [{"role": "user", "content": prompt.strip() + (suffix or suffix_for_text)}]
+    if not isinstance(prompt, list):
+        return []
+    messages = [_message(each) for each in prompt]
+    if not messages or not all(messages):
+        return []
+    if messages[-1]["role"] in _THE_MODELS_ROLES:
+        raise InputError("the prompt ends in the assistant's reply, which the model is to write. Remove that message.")
+    if suffix:
+        _add_suffix(messages, suffix)
+    return messages
+
+
+def _message(written: Any) -> Message:
+    if not isinstance(written, dict):
+        return {}
+    fields = {key.strip().lower(): value for key, value in written.items() if isinstance(key, str)}
+    role, content = fields.get("role"), fields.get("content")
+    if not all(isinstance(value, str) and value for value in (role, content)):
+        return {}
+    return {"role": sys.intern(str(role).strip().lower()), "content": str(content)}
+
+
+def _add_suffix(messages: list[Message], suffix: str) -> None:
+    asked = [message for message in messages if message["role"] == "user"]
+    if not asked:
+        raise InputError("prompt_suffix goes on the last message with the role `user`, and this prompt has none.")
+    if not asked[-1]["content"].endswith(suffix):  # the prompts that `filter` saves have it already
+        asked[-1]["content"] += suffix
+
+
+def _read_written_out(cell: str) -> Any:
+    """Messages in a CSV cell: JSON, or Python's notation as pandas writes it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        # Messages that came from Parquet are a NumPy array, which prints no commas.
+        return ast.literal_eval(re.sub(r"\}\s+(?=\{'(role|content)':)", "},", cell.strip()))
+    return None
