@@ -1,8 +1,8 @@
 """Reading runs, drawing them and diagnosing them."""
 
 from .diagnosis import Evidence, diagnose
-from .learning import policy_mismatch, reproduces
+from .learning import equal_rewards, policy_mismatch, reproduces
 from .report import write_report
 from .runs import Run, load_run
 
-__all__ = ["Evidence", "Run", "diagnose", "load_run", "policy_mismatch", "reproduces", "write_report"]
+__all__ = ["Evidence", "Run", "diagnose", "equal_rewards", "load_run", "policy_mismatch", "reproduces", "write_report"]

@@ -1,10 +1,11 @@
-"""Two questions about a run's curves: did the rollouts come from the right policy, and is it the published curve?"""
+"""Questions about a run's curves: is there a signal, did the right policy sample, and is it the published curve?"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import pandas as pd
 
+from ..sync.policy import NOISE_16_BIT
 from .runs import Run
 
 # Run 1 of huggingface.co/blog/asyncgrpo-lora-hfjobs: the mean reward of each 50 steps.
@@ -13,15 +14,55 @@ BIN_STEPS = 50
 # An independent reproduction is within 0.012 of it throughout, and the published run 5 ends 0.022 below run 1.
 TOLERANCE = 0.03
 PUBLISHED_TASK = {"model": "Qwen/Qwen2.5-Math-1.5B", "dataset": "sail/Sanity-Test-R1D-1.5B", "reward": "boxed"}
+OTHER_GRADER = (
+    "This kit's grader is not the published run's, which accepts some wrong answers and misses some right ones. "
+    "How far that moves the curve is unknown."
+)
 
 # Rules of thumb, set on the toy task's healthy and sabotaged runs. Less than this may be rounding in 16 bits.
 CLEARLY_APART = {"kl": 0.003, "logp_difference": 0.03}
 GROWTH = 4
 
+RECENT_STEPS = 10
+NEARLY_ALL = 0.98
+
 
 class Finding(NamedTuple):
+    """The answer to a question about a run, and why."""
+
     verdict: Literal["yes", "no", "suspected", "so far", "unknown"]
     reason: str
+
+
+def equal_rewards(run: Run) -> Finding:
+    """Whether every recent group had equal rewards, and so no gradient, in a run that has not mastered its task."""
+    shares, unit = run.series("batch/equal_reward_frac"), "rollouts"
+    if shares.empty:
+        shares, unit = run.series("reward_std") == 0, "steps"
+    recent, rewards = shares.tail(RECENT_STEPS), run.series("reward")
+    if len(recent) < 3 or rewards.empty:
+        return Finding("unknown", "it takes the spread of the rewards in at least three steps.")
+    if recent.mean() < NEARLY_ALL:
+        return Finding("no", f"{1 - recent.mean():.0%} of the recent {unit} gave a gradient.")
+    fact = f"In the last {len(recent)} steps the rollouts of a group scored alike, which gives no gradient."
+    early, late = rewards.head(RECENT_STEPS).mean(), rewards.tail(RECENT_STEPS).mean()
+    risen_to_its_top = late - early > 0.9 * (rewards.max() - early)
+    if risen_to_its_top and shares.mean() < NEARLY_ALL:
+        return Finding("no", f"{fact} The reward is at its top, so these problems have no more to teach.")
+    return Finding("yes", f"{fact} {_why_equal(run)}")
+
+
+def _why_equal(run: Run) -> str:
+    recent = run.metrics.tail(RECENT_STEPS).reindex(columns=["reward", "completions/clipped_ratio"])
+    cut_off, rewards = recent["completions/clipped_ratio"].mean(), recent.reward.dropna()
+    if cut_off >= 0.9:
+        limit = f" of {run.recipe['max_tokens']} tokens" if "max_tokens" in run.recipe else ""
+        return f"{cut_off:.0%} of the replies are cut off at the limit{limit}: raise `max_tokens`."
+    if rewards.nunique() > 1:
+        return "The reward differs only between problems: check that it reads the reply, or raise `temperature`."
+    if rewards.max() <= 0:
+        return "No reply earns a reward. Read some: the reward may want another format, or the problems are too hard."
+    return f"Every reply scores {rewards.max():g}: the problems are too easy, or the reward accepts anything."
 
 
 def policy_mismatch(run: Run) -> Finding:
@@ -45,8 +86,12 @@ def policy_mismatch(run: Run) -> Finding:
     # The lowest values come just after a sync, where staleness adds least.
     early, late = gaps.iloc[third // 3 : third].quantile(0.1), gaps.iloc[-third:].quantile(0.1)
     reason = f"the 10th percentile of `{name}` is {early:.2g} early in the run and {late:.2g} in its last third"
-    if late > CLEARLY_APART[name] and late > GROWTH * early:
+    growing = late > GROWTH * early
+    if growing and late > CLEARLY_APART[name]:
         return Finding("suspected", f"{reason}. {check}")
+    probed = "gap" in run.events and (run.events.gap > NOISE_16_BIT).any()  # the policy check could see the adapter
+    if growing and not probed:
+        return Finding("unknown", f"{reason}. It is small but growing, as in any young run, so more steps must tell.")
     return Finding("no", f"{reason}.")
 
 
@@ -57,11 +102,17 @@ def binned(rewards: pd.Series, steps: int = BIN_STEPS) -> pd.Series:
 
 
 def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE, *, published_task: bool = False) -> Finding:
-    """Whether every 50 steps' mean reward is within TOLERANCE of the published run's."""
-    if other := [
-        f"{key}={run.recipe[key]}" for key, value in PUBLISHED_TASK.items() if run.recipe.get(key, value) != value
-    ]:
-        return Finding("unknown", f"this is another task ({', '.join(other)}), so the published curve does not apply.")
+    """Whether every 50 steps' mean reward is within TOLERANCE of the published run's.
+
+    The curve applies if the run's recipe names the published task, or if the caller says so or brings a curve.
+    """
+    task = {key: run.recipe.get(key, value) for key, value in PUBLISHED_TASK.items()}
+    other = [key for key, value in PUBLISHED_TASK.items() if task[key] not in (value, [value])]
+    if other and not published_task:
+        return Finding("unknown", f"this run has another {' and '.join(other)}, so the curve does not apply.")
+    if not run.recipe and not published_task and curve is PUBLISHED_CURVE:
+        say_so = "If it is the published one, pass `--published-task`, or `published_task=True` in Python."
+        return Finding("unknown", f"a bare log does not say what its task was. {say_so}")
     published = pd.Series(curve, index=range(BIN_STEPS, BIN_STEPS * len(curve) + 1, BIN_STEPS))
     off = (binned(run.series("reward")) - published).dropna()
     if off.empty:
@@ -69,7 +120,7 @@ def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE, *, published_
     worst = off.abs().idxmax()
     reason = f"at worst it is off by {off[worst]:+.3f}, in the {BIN_STEPS} steps to {worst} ({TOLERANCE} is allowed)"
     if abs(off[worst]) > TOLERANCE:
-        return Finding("no", f"{reason}.")
+        return Finding("no", f"{reason}. {OTHER_GRADER}")
     if len(off) < len(published):
-        return Finding("so far", f"{reason}. Only {len(off)} of the {len(published)} stretches are there.")
-    return Finding("yes", f"{reason}.")
+        return Finding("so far", f"{reason}, with {len(off)} of the {len(published)} stretches there. {OTHER_GRADER}")
+    return Finding("yes", f"{reason}. {OTHER_GRADER}")

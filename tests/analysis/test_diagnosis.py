@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lorasync.analysis import Evidence, Run, diagnose, load_run, policy_mismatch, reproduces
-from lorasync.analysis.learning import PUBLISHED_CURVE
+from lorasync.analysis.learning import PUBLISHED_CURVE, PUBLISHED_TASK
 from lorasync.cli import main
 from support import ROOT
 
@@ -71,6 +71,12 @@ def test_a_sabotaged_run_is_flagged_by_its_kl(steps):
     assert policy_mismatch(by_step({"ratio": sabotaged["ratio"]})).verdict == "unknown"
 
 
+def test_a_sabotaged_run_is_never_cleared_wherever_it_stops():
+    kl = json.loads((RUNS / "sabotage.json").read_text())["unchecked"]["metrics"]["kl"]
+    verdicts = {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(1, 101)}
+    assert verdicts == {"unknown", "suspected"}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_healthy_run_is_not_flagged_wherever_it_stops(seed):
     kl = json.loads((RUNS / "long-run.json").read_text())[f"seed {seed}"]["metrics"]["kl"]
@@ -92,21 +98,31 @@ def test_the_policy_checks_finding_and_a_wrong_start_are_flagged():
 @pytest.mark.parametrize(
     ("shift", "steps", "recipe", "verdict"),
     [
-        (0.02, 500, {}, "yes"),
-        (-0.05, 500, {}, "no"),
-        (0, 220, {}, "so far"),
-        (0, 49, {}, "unknown"),
+        (0.02, 500, PUBLISHED_TASK, "yes"),
+        (0.02, 500, PUBLISHED_TASK | {"reward": ["boxed"]}, "yes"),
+        (-0.05, 500, PUBLISHED_TASK, "no"),
+        (0, 220, PUBLISHED_TASK, "so far"),
+        (0, 49, PUBLISHED_TASK, "unknown"),
+        (0.5, 50, {}, "unknown"),
         (0, 500, {"model": "toy"}, "unknown"),
     ],
 )
 def test_reproducing_the_published_curve(shift, steps, recipe, verdict):
     rewards = [PUBLISHED_CURVE[step // 50] + shift for step in range(steps)]
-    assert reproduces(by_step({"reward": rewards}, recipe=recipe)).verdict == verdict
+    found = reproduces(by_step({"reward": rewards}, recipe=recipe))
+    assert found.verdict == verdict and ("grader" in found.reason) == (verdict != "unknown")
+
+
+def test_a_bare_log_is_compared_when_the_user_says_what_it_is():
+    run = by_step({"reward": [0.6] * 50})
+    assert reproduces(run, published_task=True).verdict == "no"
+    assert reproduces(run, curve=[0.6]).verdict == "yes"
 
 
 def test_the_command_writes_figures_even_from_rewards_alone(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("step,reward\n1,-3\n2,4\n")
     assert main(["report", str(tmp_path / "a.csv")]) == 0
     assert "Bottleneck: unknown" in capsys.readouterr().out
-    assert {file.name for file in (tmp_path / "a-report").iterdir()} == {"report.txt", "learning.png", "speed.png"}
+    written = {file.name for file in (tmp_path / "a-report").iterdir()}
+    assert written == {"report.html", "report.txt", "learning.png", "speed.png"}
     assert main(["report", str(tmp_path / "a-report")]) == 2

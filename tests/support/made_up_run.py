@@ -1,0 +1,50 @@
+"""A run folder of any size with invented records, for the report."""
+
+import random
+
+from lorasync import runfolder
+from lorasync.recipe import Recipe
+
+
+def made_up_run(out, steps=40, groups=2, size=4, reply_bytes=0, routed=4, eval_every=10, **settings):
+    """The reward rises from 0.2 to 0.9. Each step has `groups` groups of `size` rollouts, and `routed` routing rows."""
+    rng = random.Random(0)
+    padding = ("Let us think about $\\frac{a}{b} < c$ once more.\n" * reply_bytes)[:reply_bytes]
+
+    def reply(a, chance):
+        right = rng.random() < chance
+        return {
+            "prompt": f"<|im_start|>user\nWhat is {a} + 11?<|im_end|>\n<|im_start|>assistant\n",
+            "answer": str(a + 11),
+            "completion": f"{padding}It is \\boxed{{{a + 11}}}" if right else f"{padding}I am not sure",
+            "reward": float(right),
+            "replica": a % 2,
+            "finish_reason": "stop" if right else "length",
+            "tokens": 12,
+        }
+
+    runfolder.write_json(out / runfolder.RUN, {"format": 1, "recipe": Recipe(steps=steps, **settings).model_dump()})
+    runfolder.append_rows(out / "sync.jsonl", [{"event": "published", "name": "v1"}])
+    for step in range(steps + 1):
+        chance = 0.2 + 0.7 * step / steps
+        if step % eval_every == 0:
+            scores = {"reward": chance, "reward_se": 0.04, "pass@1": chance, "pass@2": 1 - (1 - chance) ** 2}
+            runfolder.append_rows(out / runfolder.EVAL, [{"step": step, **scores, "length": 12, "cut_off": 1 - chance}])
+            tries = [{"step": step, "problem": a, **reply(a, chance)} for a in range(4) for _ in range(4)]
+            runfolder.append_rows(out / runfolder.EVAL_ROLLOUTS, tries)
+        if step == 0:
+            continue
+        rollouts = [
+            {"step": step, "group": group, **reply(step * groups + group, chance), "advantage": 0.5, "version": step}
+            for group in range(groups)
+            for _ in range(size)
+        ]
+        runfolder.append_rows(out / runfolder.ROLLOUTS, rollouts)
+        route = {"model": f"trl-policy-v{step}", "decision": "affinity", "tries": 1, "status": 200, "seconds": 1.5}
+        route |= {"prompt_tokens": 135, "cached_tokens": 128, "completion_tokens": 1000, "time": float(step)}
+        runfolder.append_rows(out / "routing.jsonl", [route | {"replica": row % 2} for row in range(routed)])
+        metrics = {"reward": sum(row["reward"] for row in rollouts) / len(rollouts), "reward_std": 0.4}
+        metrics |= {"kl": rng.uniform(1e-4, 2e-4), "completions/mean_length": 12, "sample/staleness_mean": 2}
+        metrics |= {"perf/step_s": 1.2, "perf/fwd_bwd_s": 1, "perf/rollout_wait_s": 0.01, "perf/weight_sync_s": 0.1}
+        runfolder.append_rows(out / runfolder.METRICS, [{"step": step, **metrics}])
+    return out
