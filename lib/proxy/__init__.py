@@ -1,4 +1,4 @@
-"""One address for many vLLM replicas. Imports only `sync` from this package, and never torch."""
+"""One address for many vLLM replicas. Imports only `sync` from beside it, and never torch."""
 
 from .app import Proxy
 from .config import ProxyConfig

@@ -1,4 +1,4 @@
-"""Reads the few fields the proxy needs from requests and replies. The bytes themselves are forwarded as they came."""
+"""Reads the few fields that the proxy needs. The bytes themselves are forwarded as they came."""
 
 import functools
 from typing import Annotated, Any, NamedTuple
@@ -15,6 +15,8 @@ class BadRequest(Exception):
 
 
 class Rollout(NamedTuple):
+    """What routing needs of a request."""
+
     model: str | None
     prompt: Prompt
     cache_salt: str | None
@@ -39,11 +41,15 @@ class _Generate(_Common):
 
 
 class Load(msgspec.Struct):
+    """The body of /v1/load_lora_adapter."""
+
     lora_name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
     lora_path: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
 class Unload(msgspec.Struct):
+    """The body of /v1/unload_lora_adapter."""
+
     lora_name: str
 
 
@@ -52,6 +58,8 @@ class _Details(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
+    """A reply's token counts."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
@@ -91,7 +99,7 @@ def _completion(body: bytes) -> Rollout:
 
 def _chat(body: bytes) -> Rollout:
     request = decode(body, _Chat)
-    # In the template's order, so that a conversation's next turn starts with the text of this one.
+    # In the template's order, so that a next turn starts with the text of this one.
     parts = [request.tools, *request.messages] if request.tools else request.messages
     text = b"".join(msgspec.json.encode(part, order="sorted") for part in parts).decode()
     return Rollout(request.model, text, request.cache_salt)
@@ -102,7 +110,11 @@ def _generate(body: bytes) -> Rollout:
     return Rollout(request.model, request.token_ids, request.cache_salt)
 
 
-ROLLOUT_ROUTES = {"/v1/completions": _completion, "/v1/chat/completions": _chat, "/inference/v1/generate": _generate}
+ROLLOUT_ROUTES = {
+    "/v1/completions": _completion,
+    "/v1/chat/completions": _chat,
+    "/inference/v1/generate": _generate,
+}
 
 
 def usage(reply: bytes) -> Usage:
@@ -119,4 +131,5 @@ def usage(reply: bytes) -> Usage:
 
 def with_model(body: bytes, model: str) -> bytes:
     # Raw keeps every other value's bytes, a 63-bit seed's included.
-    return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, msgspec.Raw]) | {"model": model})
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode(fields | {"model": model})

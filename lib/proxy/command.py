@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -28,34 +29,43 @@ TIMINGS = {
 }
 
 
-def main(argv: list[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Make several vLLM replicas look like one server to TRL.")
-    add = parser.add_argument
-    add("--port", type=int, default=8000, help="on 127.0.0.1 (default: %(default)s)")
-    add("--replica", dest="replicas", action="append", default=[], metavar="URL", help="once for each replica")
-    add("--replicas-file", type=Path, metavar="PATH", help="one URL a line; a new line joins the running proxy")
-    add("--token-env", metavar="NAME", help="the environment variable that holds a bearer token for every replica")
-    add("--sync", choices=["overlap", "pause"], default=ProxyConfig.sync, help="default: %(default)s")
-    add("--routing", choices=RULES, default=ProxyConfig.routing, help="default: %(default)s")
-    add("--imbalance", type=int, help="extra requests in flight that a match is worth (default: 16; published: 8)")
-    add("--records", type=Path, metavar="DIR", help="write routing.jsonl, sync.jsonl and replicas.jsonl here")
-    add("--no-policy-check", dest="check_policy", action="store_false", help="trust every acknowledged load")
-    add("--model", help="refuse a replica that serves another model")
-    add("--max-staleness", type=int, help="refuse a replica with too few adapter slots for this")
-    add("--rank", type=int, help="refuse a replica whose rank limit is below this")
-    add("--logprobs-mode", default=Expected.logprobs_mode, help="refuse any other (default: %(default)s)")
+def _parser(prog: str | None) -> argparse.ArgumentParser:
+    about = "Make several vLLM replicas look like one server to TRL."
+    parser = argparse.ArgumentParser(prog, description=about)
+
+    def add(flag: str, meaning: str, **options: Any) -> None:
+        default = " (default: %(default)s)" if options.get("default") else ""
+        parser.add_argument(flag, help=meaning + default, **options)
+
+    add("--port", "on 127.0.0.1", type=int, default=8000)
+    add("--replica", "once for each", dest="replicas", action="append", default=[], metavar="URL")
+    add("--replicas-file", "one URL a line; new lines join while it runs", type=Path, metavar="PATH")
+    add("--token-env", "the environment variable with the replicas' bearer token", metavar="NAME")
+    add("--sync", "whether to pause", choices=["overlap", "pause"], default=ProxyConfig.sync)
+    add("--routing", "how to choose a replica", choices=RULES, default=ProxyConfig.routing)
+    add("--imbalance", "extra requests that a match is worth (default: 16; published: 8)", type=int)
+    add("--records", "write routing.jsonl, sync.jsonl and replicas.jsonl", type=Path, metavar="DIR")
+    add("--no-policy-check", "trust every load", dest="check_policy", action="store_false")
+    add("--model", "refuse a replica that serves another model")
+    add("--max-staleness", "refuse a replica with too few adapter slots for this", type=int)
+    add("--rank", "refuse a replica whose rank limit is below this", type=int)
+    add("--logprobs-mode", "refuse any other", default=Expected.logprobs_mode)
     for name, meaning in TIMINGS.items():
         flag = "--" + name.replace("_", "-")
-        add(flag, type=float, default=getattr(ProxyConfig, name), metavar="S", help=f"{meaning} (default: %(default)s)")
-    options = vars(parser.parse_args(argv))
+        add(flag, meaning, type=float, default=getattr(ProxyConfig, name), metavar="S")
+    return parser
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+    options = vars(_parser(prog).parse_args(argv))
     port = options.pop("port")
-    expected = Expected(*(options.pop(key) for key in ("model", "max_staleness", "rank", "logprobs_mode")))
+    expected = Expected(**{key: options.pop(key) for key in vars(Expected())})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:
         lora_rank_limit(expected.rank or 1)
         config = ProxyConfig(expected=expected, **options)
         allow_many_connections()
-        gc.set_threshold(20_000)  # at the default, every open request is searched for garbage again and again
+        gc.set_threshold(20_000)  # or every open request is searched for garbage again and again
         return uvloop.run(_serve(config, port))
     except (ValueError, OverflowError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -75,7 +85,8 @@ async def _serve(config: ProxyConfig, port: int) -> int:
     async with Proxy(config, port) as proxy:
         logging.info("Proxy for %d replicas on %s", len(config.replicas), proxy.url)
         pool = proxy.pool
-        ending = asyncio.create_task(proxy.fleet.until(lambda: pool.startup_errors and not pool.unseen, None))
+        failed = proxy.fleet.until(lambda: pool.startup_errors and not pool.unseen, None)
+        ending = asyncio.create_task(failed)
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(signum, ending.cancel)
         await asyncio.wait([ending])

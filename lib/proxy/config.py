@@ -14,6 +14,8 @@ from .router import Rule
 
 @dataclass(frozen=True)
 class ProxyConfig:
+    """The command's flags, checked when made. `lorasync proxy --help` explains each."""
+
     replicas: Sequence[str] = ()
     token_env: str | None = None
     sync: Literal["overlap", "pause"] = "overlap"
@@ -42,27 +44,27 @@ class ProxyConfig:
         for name, value in vars(self).items():
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        counts = {"imbalance": (self.imbalance, 0), "max_staleness": (self.expected.max_staleness, 0)}
-        for name, (count, least) in (counts | {"rank": (self.expected.rank, 1)}).items():
-            if count is not None and count < least:
-                raise ValueError(f"{name} must be {least} or more, not {count}.")
+        _at_least(0, imbalance=self.imbalance, max_staleness=self.expected.max_staleness)
+        _at_least(1, rank=self.expected.rank)
         for replica in self.replicas:
             self.token_for(replica)
 
     def token_for(self, replica: str) -> str | None:
-        """The named variable's token for every replica. Otherwise the Hugging Face token, for Jobs alone."""
+        """The named variable's token for every replica, or else the Hub token for Jobs alone."""
         url = URL(replica)
         if self.token_env:
+            token = os.environ.get(self.token_env, "").strip()
             # The name is not repeated: someone will pass the token itself here.
-            token, missing = os.environ.get(self.token_env), "The variable that --token-env names is not set."
+            if_missing = "The variable that --token-env names is not set."
         elif url.scheme == "https" and (url.host or "").endswith(".hf.jobs"):
-            token, missing = _hugging_face_token(), f"{url.host} needs a token: set HF_TOKEN or run `hf auth login`."
+            token = _hugging_face_token().strip()
+            if_missing = f"{url.host} needs a token: set HF_TOKEN or run `hf auth login`."
         else:
             return None
-        if not token or not (token := token.strip()):
-            raise ValueError(missing)
+        if not token:
+            raise ValueError(if_missing)
         if not (token.isascii() and token.isprintable()):
-            raise ValueError("The token holds a line break or another character that a header cannot carry.")
+            raise ValueError("The token holds a line break or a character that no header carries.")
         return token
 
 
@@ -71,16 +73,25 @@ def check_urls(replicas: Sequence[str]) -> None:
         raise ValueError("A replica is one URL. Repeat --replica for each.")
     for url in map(URL, replicas):
         if url.user or url.password or url.query_string or url.fragment:
-            raise ValueError(f"The URL of replica {url.host} may hold no credentials or query. Use --token-env.")
+            raise ValueError(f"{url.host}'s URL may hold no credentials or query. Use --token-env.")
         if url.scheme not in ("http", "https") or not url.host:
             raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
         if url.path.rstrip("/").endswith("/v1"):
-            raise ValueError(f"Give replica {url.host} without /v1: the proxy needs the routes above it too.")
+            raise ValueError(f"Give {url.host} without /v1: the proxy needs the routes above it.")
     if len({url.rstrip("/") for url in replicas}) < len(replicas):
         raise ValueError("A replica is listed twice.")
 
 
-def _hugging_face_token() -> str | None:
-    home = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
-    saved = Path(os.environ.get("HF_TOKEN_PATH") or home / "token").expanduser()
-    return os.environ.get("HF_TOKEN") or (saved.read_text() if saved.is_file() else None)
+def _at_least(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < least:
+            raise ValueError(f"{name} must be {least} or more, not {count}.")
+
+
+def _hugging_face_token() -> str:
+    if token := os.environ.get("HF_TOKEN"):
+        return token
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or Path(cache, "huggingface")
+    saved = Path(os.environ.get("HF_TOKEN_PATH") or Path(home, "token")).expanduser()
+    return saved.read_text() if saved.is_file() else ""

@@ -1,8 +1,9 @@
-"""A rollout's way through the proxy: who may serve it, who does, and what happens when that one fails."""
+"""A rollout's way through the proxy: who serves it, and what happens when that one fails."""
 
 import asyncio
 import time
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -11,10 +12,10 @@ from yarl import URL
 from ..sync import Broadcast, Replica
 from ..sync.fleet import Fleet
 from ..sync.replica import TRANSPORT_ERRORS, Trouble, describe
-from ..sync.versions import Version
 from . import bodies
 from .records import Records
-from .router import Router
+from .router import Decision, Router
+from .targets import Target, Targets
 
 WAIT_FOR_A_COPY_S = 15.0  # longer than a pause's lease, after which the policy check can run
 EXTRA_TRIES = 3
@@ -22,126 +23,128 @@ EXTRA_TRIES = 3
 
 def error_reply(status: int, message: str) -> web.Response:
     """An error in vLLM's shape."""
-    kind = "NotFoundError" if status == 404 else "BadRequestError" if status < 500 else "ServiceUnavailableError"
-    return web.json_response(
-        {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
-    )
-
-
-class _Target(NamedTuple):
-    model: str | None
-    version: Version | None  # None for the base model, and for adapters that were loaded without this proxy
-    replicas: list[Replica]
+    kind = "BadRequestError" if status < 500 else "ServiceUnavailableError"
+    if status == 404:
+        kind = "NotFoundError"
+    error = {"message": message, "type": kind, "param": None, "code": status}
+    return web.json_response({"error": error}, status=status)
 
 
 class Forwarder:
+    """Sends each rollout to one replica, and to another if that fails. Writes `Replica.rollouts`."""
+
     def __init__(self, fleet: Fleet, broadcast: Broadcast, router: Router, records: Records) -> None:
-        self._fleet, self._broadcast, self._router, self._records = fleet, broadcast, router, records
+        self._fleet, self._broadcast = fleet, broadcast
+        self._router, self._records = router, records
+        self._targets = Targets(fleet, broadcast)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
         rollout = bodies.ROLLOUT_ROUTES[request.path](body)
         failures: dict[Replica, str] = {}
         for attempt in range(1, len(self._fleet.replicas) + EXTRA_TRIES + 1):
-            target = self._target(rollout.model)
-            if target.replicas and all(replica in failures for replica in target.replicas):
-                await asyncio.sleep(0.1 * attempt)
-                target = self._target(rollout.model)
-            if not target.replicas and self._fleet.up and self._known(rollout.model):
-                await self._fleet.until(
-                    lambda: self._target(rollout.model).replicas or not self._fleet.up, WAIT_FOR_A_COPY_S
-                )
-                target = self._target(rollout.model)
+            target = self._targets.find(rollout.model)
+            if failures.keys() >= set(target.replicas):  # nobody is left who has not failed
+                await self._wait(rollout.model, 0.1 * attempt if target.replicas else 0)
+                target = self._targets.find(rollout.model)
             if not target.replicas:
                 return self._nobody(rollout.model)
 
-            # No await from here until the rollout is registered on its replica, so `target` still holds then.
-            choices = [replica for replica in target.replicas if replica not in failures] or target.replicas
-            namespace = (target.version.serial if target.version else target.model, rollout.cache_salt)
-            decision = self._router.route(rollout.prompt, {r.index: len(r.rollouts) for r in choices}, namespace)
+            # No await from here until the rollout is open on its replica, so `target` still holds.
+            decision = self._route(rollout, target, failures)
             replica = self._fleet.replicas[decision.replica]
-            row = {"replica": replica.index, "model": target.model, "decision": decision.kind, "tries": attempt}
-            sent = body
+            row = {
+                "replica": replica.index,
+                "model": target.model,
+                "decision": decision.kind,
+                "tries": attempt,
+            }
             if target.model != rollout.model:
                 row["asked_for"] = rollout.model
-                sent = bodies.with_model(body, str(target.model))
             started = time.monotonic()
             try:
-                response = await self._send(request, sent, replica, target, row)
+                response = await self._send(request, body, replica, target, row)
             except Trouble as trouble:
                 failures[replica] = str(trouble)
                 self._records.counts["retried", replica.index] += 1
-                continue
-            self._record(row | {"status": response.status, "seconds": round(time.monotonic() - started, 4)})
-            return response
-        return error_reply(502, "The rollout failed on " + "; ".join(f"{r}: {why}" for r, why in failures.items()))
+            else:
+                row.update(status=response.status, seconds=round(time.monotonic() - started, 4))
+                self._record(row)
+                return response
+        reasons = [f"{replica}: {why}" for replica, why in failures.items()]
+        return error_reply(502, "The rollout failed on " + "; ".join(reasons))
 
-    def _target(self, model: str | None) -> _Target:
-        broadcast = self._broadcast
-        if not model:
-            return _Target(model, None, self._fleet.up)
-        if version := broadcast.live.get(model):
-            return _Target(model, version, version.servers())
-        if model not in broadcast.retired:
-            return _Target(model, None, [replica for replica in self._fleet.up if model in replica.listed])
-        if broadcast.retired[model]:
-            # A retry that outlasted its version. TRL drops the sample as stale, whereas an error would end the run.
-            for version in reversed(broadcast.live.values()):
-                if servers := version.servers():
-                    return _Target(version.name, version, servers)
-        return _Target(model, None, [])
+    async def _wait(self, model: str | None, back_off_s: float) -> None:
+        """Back off, and then wait for a copy if one is on its way."""
+        fleet, targets = self._fleet, self._targets
+        await asyncio.sleep(back_off_s)
+        if targets.known(model):
+            await fleet.until(lambda: targets.find(model).replicas or not fleet.up, WAIT_FOR_A_COPY_S)
 
-    def _known(self, model: str | None) -> bool:
-        if model in self._broadcast.retired:
-            return bool(self._broadcast.retired[model] and self._broadcast.live)
-        return model in self._broadcast.live or any(model in replica.listed for replica in self._fleet.replicas)
+    def _route(self, rollout: bodies.Rollout, target: Target, failed: Collection[Replica]) -> Decision:
+        untried = [replica for replica in target.replicas if replica not in failed]
+        load = {replica.index: len(replica.rollouts) for replica in untried or target.replicas}
+        weights = target.version.serial if target.version else target.model
+        return self._router.route(rollout.prompt, load, namespace=(weights, rollout.cache_salt))
 
     def _nobody(self, model: str | None) -> web.Response:
-        if self._fleet.up and not self._known(model):
+        if self._fleet.up and not self._targets.known(model):
             return error_reply(404, f"The model `{str(model)[:256]}` does not exist.")
-        reasons = [f"{r}: {'does not serve it yet' if r.up else r.why_down}" for r in self._fleet.replicas]
+        reasons = [
+            f"{replica}: {'does not serve it yet' if replica.up else replica.why_down}"
+            for replica in self._fleet.replicas
+        ]
         return error_reply(503, f"No replica can serve this rollout now. {'; '.join(reasons)}")
 
     async def _send(
-        self, request: web.Request, body: bytes, replica: Replica, target: _Target, row: dict[str, Any]
+        self,
+        request: web.Request,
+        body: bytes,
+        replica: Replica,
+        target: Target,
+        row: dict[str, Any],
     ) -> web.StreamResponse:
+        """One try. Raises Trouble if another may work."""
         query = request.rel_url.raw_query_string
         url = URL(replica.url + request.path + (f"?{query}" if query else ""), encoded=True)
         headers = {"X-Lorasync-Replica": str(replica.index)}
         if "asked_for" in row:
+            body = bodies.with_model(body, str(target.model))
             headers["X-Lorasync-Served-Model"] = URL.build(path=str(target.model)).raw_path
         stream = None
         try:
             async with asyncio.timeout(None) as deadline:  # `Replica.interrupt` moves it to now
                 replica.rollouts[deadline] = target.model or ""
-                try:
-                    upstream = replica.session.post(url, data=body, headers=replica.headers, allow_redirects=False)
-                    async with upstream as reply:
-                        headers["Content-Type"] = reply.headers.get("Content-Type", "application/json")
-                        if reply.status == 200 and headers["Content-Type"].startswith("text/event-stream"):
-                            stream = web.StreamResponse(headers=headers)
-                            return await _relay(request, reply, stream)
-                        content = await reply.read()
-                finally:
-                    del replica.rollouts[deadline]
+                async with replica.request("POST", url, body) as reply:
+                    kind = reply.headers.get("Content-Type", "application/json")
+                    headers["Content-Type"] = kind
+                    if reply.status == 200 and kind.startswith("text/event-stream"):
+                        stream = web.StreamResponse(headers=headers)
+                        return await _relay(request, reply, stream)
+                    content = await reply.read()
         except TRANSPORT_ERRORS as error:
             if stream is None or not stream.prepared:
                 raise Trouble(describe(error)) from error
             if request.transport:  # too late to retry, and a clean end would pass for a whole answer
                 request.transport.close()
             return stream
+        finally:
+            del replica.rollouts[deadline]
         if reply.status != 200:
             return self._refusal(replica, target, reply.status, content)
         usage = bodies.usage(content)
         replica.answered += 1
-        cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
-        row.update(prompt_tokens=usage.prompt_tokens, cached_tokens=cached, completion_tokens=usage.completion_tokens)
+        details = usage.prompt_tokens_details
+        row["prompt_tokens"] = usage.prompt_tokens
+        row["cached_tokens"] = details and details.cached_tokens
+        row["completion_tokens"] = usage.completion_tokens
         return web.Response(body=content, headers=headers)
 
-    def _refusal(self, replica: Replica, target: _Target, status: int, content: bytes) -> web.Response:
-        """Pass on what vLLM holds against the request itself. All else is the replica's or its gateway's trouble."""
+    def _refusal(self, replica: Replica, target: Target, status: int, content: bytes) -> web.Response:
+        """Pass on what vLLM holds against the request itself. All else is trouble that may pass."""
         reply = replica.reply(status, content)
-        if (status in (400, 422) and reply.error) or status == 413 or reply.no_such_route:
+        invalid = status in (400, 422) and reply.error
+        if invalid or status == 413 or reply.no_such_route:
             return web.Response(status=status, text=reply.text, content_type="application/json")
         if status == 404 and reply.error and target.version:
             self._broadcast.lost(target.version, replica)
@@ -157,7 +160,7 @@ class Forwarder:
 
 
 async def _relay(request: web.Request, reply: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
-    chunk = await reply.content.readany()  # until the first one is sent on, the rollout can still be retried
+    chunk = await reply.content.readany()  # until this is sent on, the rollout can still be retried
     await stream.prepare(request)
     while chunk:
         await stream.write(chunk)

@@ -1,4 +1,4 @@
-"""Replicas' Prometheus pages: the few figures the proxy watches, and all of them merged for the trainer."""
+"""Replicas' Prometheus pages: the few figures that are watched, and all merged for the trainer."""
 
 from collections.abc import Iterable, Mapping
 
@@ -24,8 +24,9 @@ def _parse(page: str) -> list[Metric]:
 
 def watched(page: str) -> dict[str, float]:
     # Parsing vLLM's whole page every second would cost more than the rollouts do.
-    lines = "\n".join(line for line in page.splitlines() if line.startswith(tuple(WATCHED)))
-    return {WATCHED[s.name]: s.value for family in _parse(lines) for s in family.samples if s.name in WATCHED}
+    lines = [line for line in page.splitlines() if line.startswith(tuple(WATCHED))]
+    samples = [sample for family in _parse("\n".join(lines)) for sample in family.samples]
+    return {WATCHED[sample.name]: sample.value for sample in samples if sample.name in WATCHED}
 
 
 class _Families(dict[str, Metric]):
@@ -34,12 +35,13 @@ class _Families(dict[str, Metric]):
 
 
 def merge(pages: Mapping[int, str], counts: Mapping[tuple[str, int], int]) -> bytes:
-    """Every replica's samples under a `replica` label, so that TRL's sums and maxima describe the fleet."""
+    """Every sample under a `replica` label, so that TRL's sums and maxima describe the fleet."""
     merged = _Families()
     for replica, page in pages.items():
         for family in _parse(page):
-            target = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-            target.samples += [s._replace(labels=s.labels | {"replica": str(replica)}) for s in family.samples]
+            empty = Metric(family.name, family.documentation, family.type)
+            samples = merged.setdefault(family.name, empty).samples
+            samples += [s._replace(labels=s.labels | {"replica": str(replica)}) for s in family.samples]
     for (what, replica), count in counts.items():
         name = f"lorasync:{what}"
         target = merged.setdefault(name, Metric(name, f"The proxy's count of: {what}", "counter"))

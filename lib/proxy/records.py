@@ -1,8 +1,8 @@
-"""What the proxy saw: counts and the latest events in memory, and everything in JSON Lines files on request."""
+"""What the proxy saw."""
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,11 +14,13 @@ Stream = Literal["routing", "sync", "replicas"]
 
 
 class Records:
+    """Counts and the latest events in memory. With a folder, `flush` appends every row there."""
+
     def __init__(self, folder: Path | None) -> None:
         self.counts: Counter[tuple[str, int]] = Counter()  # (what, replica)
         self.events: deque[dict[str, Any]] = deque(maxlen=1000)
         self._folder = folder
-        self._pending: dict[Stream, bytearray] = {"routing": bytearray(), "sync": bytearray(), "replicas": bytearray()}
+        self._pending: defaultdict[Stream, bytearray] = defaultdict(bytearray)
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 

@@ -1,4 +1,4 @@
-"""The replicas file: one URL a line, read again and again so that replicas can join a running proxy."""
+"""The replicas file: one URL a line, read at each poll so that replicas can join later."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,13 +1,13 @@
-"""Chooses a replica for a prompt, from what each has been sent before. No I/O, and no view of the real caches.
+"""Chooses a replica for a prompt from what each was sent before. No I/O, and no view of the caches.
 
-Two rules follow the KV cache. Both send a prompt to the replica with the longest matching prefix unless that one is
-too busy, and both must ignore a match that is only the chat template. They differ in how they tell:
+Two rules follow the KV cache. Both send a prompt to the replica with the longest matching prefix
+unless that one is too busy, and both must ignore a match that is only the chat template:
 
-published   A block is common once every replica has served it or two different blocks have followed it. Only a match
-            beyond the last common block counts.
-prefix      A match that covers a whole earlier prompt is a sibling rollout or a next turn, and counts in full. Any
-            other is worth the share of the remaining prefill that it saves. It tolerates that share of half of
-            `imbalance`, which leaves the other half for its siblings.
+published   A block is common once every replica has served it or two different blocks have followed
+            it. Only a match beyond the last common block counts.
+prefix      A match that covers a whole earlier prompt is a sibling rollout or a next turn, and
+            counts in full. Any other is worth the share of the remaining prefill that it saves. It
+            tolerates that share of half of `imbalance`, which leaves half for its siblings.
 """
 
 from bisect import bisect_left
@@ -21,20 +21,22 @@ CHARACTERS_PER_TOKEN = 4
 
 
 class Decision(NamedTuple):
+    """Where a prompt goes. A `spill` had a full match on a replica that was too busy."""
+
     replica: int
     kind: Literal["affinity", "spill", "unmatched"]
     matched_blocks: int  # on the chosen replica
 
 
 def default_imbalance(rule: Rule, group_size: int = 8) -> int:
-    """The published rule allows one group. Two groups often start on one replica together, and then that splits one."""
+    """The published rule allows one group, which splits one of two that start together."""
     return group_size if rule == "published" else 2 * group_size
 
 
 def block_hashes(prompt: Sequence[int] | str, block_size: int, namespace: Hashable = None) -> list[int]:
     """One hash a whole block, each covering all that comes before it, as in vLLM.
 
-    Text is not tokenised, so its blocks only approximate the replica's, and its remainder counts as one more.
+    Text is not tokenised, so its blocks are approximate, and its remainder counts as one more.
     """
     blocks: Iterable[Hashable]
     if isinstance(prompt, str):
@@ -47,6 +49,8 @@ def block_hashes(prompt: Sequence[int] | str, block_size: int, namespace: Hashab
 
 
 class Router:
+    """`Router(2).route(prompt, {0: 3, 1: 5})` chooses a replica, and remembers the choice."""
+
     def __init__(
         self,
         replicas: int,
@@ -60,7 +64,7 @@ class Router:
         self.replicas, self.rule, self.block_size = replicas, rule, block_size
         self.imbalance = default_imbalance(rule) if imbalance is None else imbalance
         self.capacity = capacity
-        self._served_by: dict[int, int] = {}  # block hash -> one bit a replica; least recently used first
+        self._served_by: dict[int, int] = {}  # block hash -> a bit a replica; oldest first
         self._prompt_ends: set[int] = set()
         self._successor: dict[int, int | None] = {}  # None once there have been two
         self._last = -1
@@ -70,35 +74,30 @@ class Router:
         return len(self._served_by)
 
     def route(self, prompt: Sequence[int] | str, load: Mapping[int, int], namespace: Hashable = None) -> Decision:
-        """`load` gives the requests in flight on each replica that may be chosen. `namespace` separates caches."""
+        """`load` is the requests open on each eligible replica. `namespace` separates caches."""
         if self.rule == "round_robin":
             self._last = self._in_turn(load)
             return Decision(self._last, "unmatched", 0)
-        if (prompt, self.block_size, namespace) != self._latest[0]:  # siblings come one after another
-            self._latest = (prompt[:], self.block_size, namespace), block_hashes(prompt, self.block_size, namespace)
-        hashes = self._latest[1]
+        hashes, is_text = self._hashes(prompt, namespace), isinstance(prompt, str)
         depth = {replica: self.matched_blocks(hashes, replica) for replica in load}
         least = min(load.values())
         idle = self._in_turn([replica for replica in load if load[replica] == least])
         best = min(load, key=lambda replica: (-depth[replica], load[replica], replica != idle))
-        if self.rule == "published":
-            worth = float(depth[best] > self.common_blocks(hashes))
-        elif self._continues(hashes, depth[best], isinstance(prompt, str)):
-            worth = 1.0
-        else:
-            worth = (depth[best] - depth[idle]) / (len(hashes) - depth[idle] or 1) / 2
+        worth = self._worth(hashes, depth[best], depth[idle], is_text)
+        extra_load = load[best] - least
 
-        if worth and load[best] - least <= worth * self.imbalance:
+        if worth and extra_load <= worth * self.imbalance:
             decision = Decision(best, "affinity", depth[best])
         else:
             self._last = idle
             decision = Decision(idle, "spill" if worth == 1 else "unmatched", depth[idle])
-        self._remember(hashes, decision, isinstance(prompt, str))
+        self._remember(hashes, decision, has_remainder=is_text)
         return decision
 
     def matched_blocks(self, hashes: Sequence[int], replica: int) -> int:
         # Whoever served a block served all before it, so the first miss can be found by bisection.
-        return bisect_left(hashes, True, key=lambda digest: not self._served_by.get(digest, 0) >> replica & 1)
+        served_by, bit = self._served_by, 1 << replica
+        return bisect_left(hashes, True, key=lambda digest: not served_by.get(digest, 0) & bit)
 
     def common_blocks(self, hashes: Sequence[int]) -> int:
         """The published rule's common prefix, in blocks."""
@@ -111,11 +110,25 @@ class Router:
 
     def forget(self, replica: int) -> None:
         """The replica's cache may be gone."""
-        self._served_by = {digest: bits & ~(1 << replica) for digest, bits in self._served_by.items()}
+        others = ~(1 << replica)
+        self._served_by = {digest: bits & others for digest, bits in self._served_by.items()}
 
-    def _continues(self, hashes: Sequence[int], depth: int, is_text: bool) -> bool:
-        """Whether the match covers a whole earlier prompt. Text that differs in its remainder alone is a new prompt."""
-        return depth > 0 and hashes[depth - 1] in self._prompt_ends and not (is_text and depth == len(hashes) - 1)
+    def _hashes(self, prompt: Sequence[int] | str, namespace: Hashable) -> list[int]:
+        if (prompt, self.block_size, namespace) != self._latest[0]:  # siblings come in a row
+            key = (prompt[:], self.block_size, namespace)
+            self._latest = key, block_hashes(*key)
+        return self._latest[1]
+
+    def _worth(self, hashes: list[int], best: int, idle: int, is_text: bool) -> float:
+        """The share of `imbalance` that a match of `best` blocks is worth, beside one of `idle`."""
+        if self.rule == "published":
+            return float(best > self.common_blocks(hashes))
+        covers_a_prompt = best > 0 and hashes[best - 1] in self._prompt_ends
+        other_remainder = is_text and best == len(hashes) - 1  # so it is a new prompt after all
+        if covers_a_prompt and not other_remainder:
+            return 1.0
+        saved, remaining = best - idle, len(hashes) - idle
+        return saved / max(remaining, 1) / 2
 
     def _in_turn(self, replicas: Iterable[int]) -> int:
         return min(replicas, key=lambda replica: (replica - self._last - 1) % self.replicas)
@@ -123,7 +136,7 @@ class Router:
     def _remember(self, hashes: list[int], decision: Decision, has_remainder: bool) -> None:
         served_by, bit = self._served_by, 1 << decision.replica
         if decision.matched_blocks < len(hashes):  # a sibling teaches nothing new
-            for digest in reversed(hashes):  # so that a block is never evicted before those after it
+            for digest in reversed(hashes):  # so that no block is evicted before those after it
                 served_by[digest] = served_by.pop(digest, 0) | bit
         if self.rule == "published":
             for digest, following in pairwise(hashes):

@@ -1,6 +1,7 @@
-"""Keeps every replica's adapters in step with the trainer's. Imports nothing else from this package.
+"""Keeps every replica's adapters in step with the trainer's. Imports nothing from outside itself.
 
-The invariant: a rollout for a live version goes only to a replica that acknowledged the latest load of that name.
+The invariant: a rollout for a live version goes only to a replica that acknowledged the latest load
+of that name.
 """
 
 from .broadcast import Broadcast

@@ -1,7 +1,7 @@
 """What a replica must be before it gets any traffic."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 from .replica import Replica, Trouble
 from .versions import lora_rank_limit, slots_needed
 
-OVERLAP_NEEDS = (0, 27, 1)  # in some earlier releases a load could swap adapters under running requests
+OVERLAP_NEEDS = (0, 27, 1)  # earlier, a load could swap adapters under running requests
 
 
 class Misconfigured(Exception):
@@ -29,6 +29,8 @@ class Expected:
 
 @dataclass(frozen=True)
 class Info:
+    """What a replica says of itself."""
+
     version: str
     model: str
     config: dict[str, Any]  # vLLM's resolved configuration
@@ -50,46 +52,66 @@ class _Version(msgspec.Struct):
 
 
 async def read_info(replica: Replica) -> Info:
-    model = next(iter(await replica.list_models()))
+    await replica.list_models()
     try:
-        config = (await replica.json("GET", "/server_info?config_format=json", _ServerInfo, timeout=30)).vllm_config
+        reply = await replica.json("GET", "/server_info?config_format=json", _ServerInfo, None, 30)
     except Trouble as trouble:
         if trouble.status == 404 and (await replica.call("GET", "/server_info")).no_such_route:
             raise Misconfigured("was started without VLLM_SERVER_DEV_MODE=1") from None
         raise
+    config = reply.vllm_config
     (config.get("model_config") or {}).pop("hf_token", None)
-    return Info((await replica.json("GET", "/version", _Version)).version, model, config)
+    version = (await replica.json("GET", "/version", _Version)).version
+    return Info(version, replica.base_model, config)
 
 
 def check(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> list[str]:
     """Raises Misconfigured with everything that is wrong, or returns warnings."""
-    errors, warnings = [], []
-    if expected.model is None:
-        errors += [f"serves {info.model}, but {r} serves {o.model}" for r, o in others.items() if o.model != info.model]
-    elif expected.model not in (info.model, info.get("model_config", "model")):
-        errors.append(f"serves the model {info.model}, not {expected.model}")
-    if (mode := info.get("model_config", "logprobs_mode")) != expected.logprobs_mode:
-        errors.append(f"has --logprobs-mode {mode}, not {expected.logprobs_mode}")
-    if (info.get("parallel_config", "data_parallel_size") or 1) > 1:
-        errors.append("has --data-parallel-size above 1, so a load would reach only one of its engines")
-    if not info.config.get("lora_config"):
-        raise Misconfigured("; ".join([*errors, "was started without --enable-lora"]))
-    needs = {
-        "max_loras": None if expected.max_staleness is None else slots_needed(expected.max_staleness),
-        "max_lora_rank": expected.rank and lora_rank_limit(expected.rank),
-    }
-    for key, need in needs.items():
-        have, flag = info.get("lora_config", key), "--" + key.replace("_", "-")
-        if need and have < need:
-            errors.append(f"has {flag} {have}, and the trainer needs {need}")
-        for replica, other in others.items():
-            if not need and (theirs := other.get("lora_config", key)) != have:
-                warnings.append(f"has {flag} {have}, but {replica} has {theirs}; the trainer is told the lower")
-    if errors:
+    if errors := list(_errors(info, expected, others)):
         raise Misconfigured("; ".join(errors))
+    return list(_warnings(info, expected, others))
+
+
+def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
+    if expected.model is None:
+        for replica, other in others.items():
+            if other.model != info.model:
+                yield f"serves {info.model}, but {replica} serves {other.model}"
+    elif expected.model not in (info.model, info.get("model_config", "model")):
+        yield f"serves the model {info.model}, not {expected.model}"
+    mode = info.get("model_config", "logprobs_mode")
+    if mode != expected.logprobs_mode:
+        yield f"has --logprobs-mode {mode}, not {expected.logprobs_mode}"
+    if (info.get("parallel_config", "data_parallel_size") or 1) > 1:
+        yield "has --data-parallel-size above 1, so a load would reach only one of its engines"
+    if not info.config.get("lora_config"):
+        yield "was started without --enable-lora"
+        return
+    for key, need in _lora_needs(expected).items():
+        have = info.get("lora_config", key)
+        if need and have < need:
+            yield f"has {_flag(key)} {have}, and the trainer needs {need}"
+
+
+def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
+    for key, need in _lora_needs(expected).items():
+        have = info.get("lora_config", key)
+        for replica, other in others.items():
+            theirs = other.get("lora_config", key)
+            if not need and theirs != have:
+                yield f"has {_flag(key)} {have}, but {replica} has {theirs}; TRL is told the lower"
     seed = info.get("model_config", "seed")
-    if twins := [str(replica) for replica, other in others.items() if other.get("model_config", "seed") == seed]:
-        warnings.append(f"shares --seed {seed} with {', '.join(twins)}, so they can return identical samples")
+    twins = [str(r) for r, other in others.items() if other.get("model_config", "seed") == seed]
+    if twins:
+        yield f"shares --seed {seed} with {', '.join(twins)}, so they can return identical samples"
     if not info.can_overlap:
-        warnings.append(f"runs vLLM {info.version}; before 0.27.1 a load needs a pause, so overlap falls back to pause")
-    return warnings
+        yield f"runs vLLM {info.version}; before 0.27.1, overlap falls back to pause"
+
+
+def _lora_needs(expected: Expected) -> dict[str, int | None]:
+    slots = None if expected.max_staleness is None else slots_needed(expected.max_staleness)
+    return {"max_loras": slots, "max_lora_rank": expected.rank and lora_rank_limit(expected.rank)}
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -1,4 +1,4 @@
-"""What the parts of a sync share: the replicas, a way to wait for news of them, and a record of events."""
+"""What the parts of a sync share: the replicas, news of them, and background tasks."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Fleet:
+    """The replicas. Whoever changes a state calls `event` or `changed`, which wakes `until`."""
+
     def __init__(self, replicas: Sequence[Replica], record: Callable[[dict[str, Any]], None]) -> None:
         self.replicas = list(replicas)
         self.info: dict[Replica, Info] = {}  # of those that have passed the start-up checks

@@ -1,4 +1,4 @@
-"""Loads and unloads on one replica, such that a success means these weights and no cache left by others."""
+"""Loads and unloads on one replica. A success means these weights, and no cache left by others."""
 
 import asyncio
 from collections import defaultdict
@@ -10,7 +10,7 @@ from .versions import Version
 
 LOAD_TRY_TIMEOUT_S = 30.0
 
-# Mount lag has many faces (missing, empty or cut-off files, I/O errors), so the errors listed are the lasting ones.
+# Mount lag has many faces (missing or cut-off files, I/O errors), so the lasting errors are listed.
 PERMANENT = (
     "greater than max_lora_rank",
     "target modules in",
@@ -35,32 +35,46 @@ class _Reset(msgspec.Struct):
 
 
 class Installer:
+    """Talks to one replica. Hold `turn` around `load` and `unload`, so it sees them in order."""
+
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.turn = asyncio.Lock()  # held around `load` and `unload`, so the replica sees them in order
-        self._cache_known = False
-        self._last: dict[str, Version | None] = {}  # whose blocks a name may have in the cache; None for a stranger's
+        self.turn = asyncio.Lock()
+        self._cache_known = False  # until the first reset, any name may have blocks there
+        self._cached_names: set[str] = set()  # every name that it has ever held
+        self._cleared_for: dict[str, Version] = {}
+        # Tries that vLLM never answered. Any of them may have landed, or may yet.
         self._unanswered: defaultdict[str, set[Version]] = defaultdict(set)
 
     async def load(self, version: Version) -> None:
         """One try. Raises Trouble if another may work, and LoadError if none will."""
         name = version.name
-        if self._last.get(name) is not version:
+        if self._cleared_for.get(name) is not version:
             await self._clear(name)
-            self._last[name] = version
-        doubted = set(self._unanswered[name])
-        self._unanswered[name].add(version)
-        body = {"lora_name": name, "lora_path": version.path, "load_inplace": False}
+            self._cleared_for[name] = version
+        path = await self._deliver(version)
+
+        earlier_tries = self._unanswered[name]
+        self._unanswered[name] = earlier_tries | {version}
+        body = {"lora_name": name, "lora_path": path, "load_inplace": False}
         reply = await self.replica.call("POST", "/v1/load_lora_adapter", body, LOAD_TRY_TIMEOUT_S)
-        if reply.status == 200 or reply.error:  # vLLM itself answered, so this try cannot land later
-            self._unanswered[name] = doubted
+        if reply.status == 200 or reply.error:  # vLLM itself answered
+            self._unanswered[name] = earlier_tries
+
         if reply.status == 200:
             return
         if "already been loaded" not in reply.text:
             raise self._failure(reply)
-        if doubted != {version}:  # not surely an earlier try of ours whose reply was lost
-            self._last[name] = None
+        if earlier_tries != {version}:  # not surely our own try, whose reply was lost
+            del self._cleared_for[name]
             raise Trouble(f"it holds another adapter named {name}")
+
+    async def _deliver(self, version: Version) -> str:
+        """Get the version's files to this replica, and name the path that it must load.
+
+        A shared mount carries them by itself, and shows them at the same path everywhere.
+        """
+        return version.path
 
     async def unload(self, name: str) -> None:
         reply = await self.replica.call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
@@ -69,26 +83,31 @@ class Installer:
         self.replica.listed.pop(name, None)
 
     async def _clear(self, name: str) -> None:
-        # vLLM keys its prefix cache by name, and an unload frees no block. Any name may have older blocks.
+        # vLLM keys its prefix cache by name, and an unload frees no block.
         listed = await self.replica.list_models()
-        self._last = dict.fromkeys(listed) | self._last
+        self._cached_names.update(listed)
         if name in listed:
             await self.unload(name)
-        if name in self._last or not self._cache_known:
+        if name in self._cached_names or not self._cache_known:
             await self._reset_cache()
             self._cache_known = True
+        self._cached_names.add(name)
 
     async def _reset_cache(self) -> None:
-        # Ask gently first. That leaves time for interrupted rollouts to end, which would otherwise refill the cache.
+        # Ask gently first, so that interrupted rollouts can end. They would refill the cache.
         for force in ("false", "false", "false", "true"):
-            if (await self.replica.json("POST", f"/reset_prefix_cache?reset_running_requests={force}", _Reset)).success:
+            path = f"/reset_prefix_cache?reset_running_requests={force}"
+            if (await self.replica.json("POST", path, _Reset)).success:
                 return
             await asyncio.sleep(0.2)
         raise Trouble("its prefix cache would not reset")
 
     def _failure(self, reply: Reply) -> Exception:
         if reply.no_such_route:
-            return LoadError(f"{self.replica} was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", permanent=True)
-        if reply.error and (reply.status == 400 or any(fragment in reply.error for fragment in PERMANENT)):
+            message = f"{self.replica} was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            return LoadError(message, permanent=True)
+        if reply.error is None:  # not vLLM's own words
+            return Trouble(str(reply))
+        if reply.status == 400 or any(fragment in reply.error for fragment in PERMANENT):
             return LoadError(f"{self.replica} refused it: {reply}", permanent=True)
         return Trouble(str(reply))

@@ -1,7 +1,7 @@
 """Keeps a replica from reading an overwritten folder.
 
-A mount goes on showing a path's old files for seconds after they are replaced, and a load of those succeeds. So an
-adapter whose path may have been used before is loaded from a copy, at a path that no mount has seen.
+A mount goes on showing a path's old files for seconds after they are replaced, and a load of those
+succeeds. So an adapter whose path may have been used before is loaded from a copy, at a new path.
 """
 
 import asyncio
@@ -16,9 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class FreshPaths:
+    """Chooses the path of each load, and deletes the copies that it made."""
+
     def __init__(self) -> None:
         self._used: set[str] = set()
-        self._earlier_runs: set[Path] = set()  # folders that someone published in before this proxy
+        self._earlier_runs: set[Path] = set()  # folders published in before this proxy began
         self._copies: set[str] = set()
         self._released: deque[str] = deque()
 
@@ -34,14 +36,14 @@ class FreshPaths:
             # Only the adapter's own files: the folder may be a whole checkpoint.
             await asyncio.to_thread(shutil.copytree, path, copy, ignore=_not_adapter_files)
         except OSError as error:
-            log.warning("%s was loaded before and could not be copied (%s). A mount may serve old files.", path, error)
+            log.warning("A mount may serve the old files of %s, as copying failed: %s", path, error)
             return path
         self._used.add(copy)
         self._copies.add(copy)
         return copy
 
     def release(self, path: str) -> None:
-        """A version is gone. Its copy outlives it by one more, as TRL's folders do, since vLLM may read it again."""
+        """A version is gone. vLLM may read it again, so its copy stays until the next one goes."""
         self._released.append(path)
         while len(self._released) > 1:
             if (old := self._released.popleft()) in self._copies:

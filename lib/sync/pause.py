@@ -1,4 +1,4 @@
-"""TRL's pause: dropped in `overlap`, and in `pause` passed on as a lease that ends even if the trainer dies."""
+"""TRL's pause: dropped in `overlap`, and passed on in `pause`."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,23 @@ class _State(msgspec.Struct):
 
 
 class Pause:
-    def __init__(self, fleet: Fleet, overlap: bool, lease_s: float) -> None:
+    """A pause that is passed on is a lease, so it ends even if the trainer dies.
+
+    It is `active` from `pause` until `resume`, a failed load, or `lease_s` of the trainer's silence.
+    """
+
+    def __init__(self, fleet: Fleet, overlap: bool, lease_s: float = 10.0) -> None:
         self._fleet, self._overlap, self._lease_s = fleet, overlap, lease_s
         self.active = False
         self._lease: asyncio.TimerHandle | None = None
 
     @property
     def passed_on(self) -> bool:
-        return not (self._overlap and all(info.can_overlap for info in self._fleet.info.values()))
+        all_can_overlap = all(info.can_overlap for info in self._fleet.info.values())
+        return not (self._overlap and all_can_overlap)
 
     async def pause(self, query: str) -> None:
-        """`query` is forwarded as it came: without its `mode=keep`, vLLM aborts every running rollout."""
+        """`query` is forwarded as it came: without `mode=keep`, vLLM aborts every rollout."""
         self._fleet.event("pause", passed_on=self.passed_on)
         if self.passed_on:
             self.active = True
@@ -39,18 +45,20 @@ class Pause:
             replica.paused = False
         if was_active:
             # A failure here is mended at that replica's next health check.
-            await asyncio.gather(*(replica.ok("POST", "/resume") for replica in self._fleet.up), return_exceptions=True)
+            resumes = [replica.ok("POST", "/resume") for replica in self._fleet.up]
+            await asyncio.gather(*resumes, return_exceptions=True)
         self._fleet.event("resume")
 
     async def release(self, replica: Replica) -> None:
-        """Resume a replica that should not be paused: it missed a resume, or an earlier proxy left it so."""
+        """Resume a replica that missed a resume, or that an earlier proxy left paused."""
         state = await replica.json("GET", "/is_paused", _State)
-        if state.is_paused and not replica.paused and not (self.active and replica.up):
+        should_be_paused = replica.paused or (self.active and replica.up)
+        if state.is_paused and not should_be_paused:
             await replica.ok("POST", "/resume")
 
     @contextlib.contextmanager
     def during_load(self) -> Iterator[None]:
-        """The lease does not run out during a load. If that fails or its caller goes, nobody else will resume."""
+        """The lease stands still during a load. After a failed one, nobody else would resume."""
         self._stop_lease()
         try:
             yield
@@ -61,7 +69,7 @@ class Pause:
 
     @contextlib.asynccontextmanager
     async def if_required(self, replica: Replica) -> AsyncIterator[None]:
-        """An old vLLM must be paused for every load, also for one that comes after the trainer's pause has ended."""
+        """An old vLLM must be paused for every load, also for one after the trainer's resume."""
         if replica.paused or self._fleet.info[replica].can_overlap:
             yield
             return

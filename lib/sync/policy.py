@@ -1,9 +1,8 @@
 """The policy check: does a replica really apply the adapter that it says it loaded?
 
-Each replica predicts the next token of a few fixed texts, with the adapter and without. The gap between the two is
-the adapter's effect there. Scoring a whole text with `prompt_logprobs` would take one request, but when that shares a
-batch on a server with LoRA enabled, it kills the engine of vLLM 0.27.1's CPU build. So the check asks only for what a
-rollout does.
+Each replica predicts the next token of a few fixed texts, with the adapter and without. The gap
+between the two is the adapter's effect there. Scoring a whole text with `prompt_logprobs` would be
+one request, but in a shared batch with LoRA enabled it kills vLLM 0.27.1's CPU engine.
 """
 
 import asyncio
@@ -24,18 +23,22 @@ TOP_TOKENS = 5
 TRIES = 3
 TIMEOUT_S = 5.0
 
-# A gap below this may be rounding that depends on the batch, and is no evidence of an adapter. See docs/benchmarks.md.
+# A gap below this may be rounding that depends on the batch. See docs/benchmarks.md.
 NOISE_FLOAT32 = 1e-4
 NOISE_16_BIT = 0.15
 IDENTICAL = 1e-5  # the same request in another batch differs by about 1e-6 in float32
 
 
 class Probe(NamedTuple):
+    """An adapter's effect on one replica."""
+
     gap: float  # mean absolute difference of the log-probabilities, in nats
     noise: float
 
 
 class Verdict(NamedTuple):
+    """Why a replica is under suspicion. If `sure`, it is barred."""
+
     sure: bool
     reason: str
 
@@ -60,7 +63,7 @@ async def take_baseline(replica: Replica) -> None:
     """Note how the base model answers while the replica has no rollouts."""
     replica.idle_base = None
     with contextlib.suppress(Trouble):  # the check can do without
-        replica.idle_base = await _scores(replica, next(iter(replica.listed)))
+        replica.idle_base = await _scores(replica, replica.base_model)
 
 
 async def _scores(replica: Replica, model: str) -> Scores:
@@ -71,50 +74,57 @@ async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     noise = noise_floor(dtype)
     for _ in range(TRIES):
         measured = await _gap_now(replica, name, noise)
-        if not IDENTICAL < measured <= noise:  # in between, it may be only that the two were in different batches
+        if not IDENTICAL < measured <= noise:  # in between, the batches may merely have differed
             break
     return Probe(measured if measured > IDENTICAL else 0.0, noise)
 
 
 async def _gap_now(replica: Replica, name: str, noise: float) -> float:
     # Sent together, the two tend to share a batch and so its rounding.
-    adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, next(iter(replica.listed))))
+    adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, replica.base_model))
     bases = [replica.idle_base or base]
-    # In a mixed batch, vLLM 0.27.1's CPU build gives base-model requests whichever adapter is in its last slot.
+    # In a mixed batch, vLLM 0.27.1's CPU build gives the base model the adapter in its last slot.
     if gap(base, bases[0]) <= noise:
         bases.append(base)
     return min(gap(adapted, each) for each in bases)
 
 
 def gap(adapted: Scores, base: Scores) -> float:
-    """Compares the likeliest tokens by rank, which needs no agreement on which tokens they are."""
-    pairs = [pair for rows in zip(adapted, base, strict=True) for pair in zip(*map(_falling, rows), strict=False)]
-    return sum(abs(a - b) for a, b in pairs) / max(len(pairs), 1)
-
-
-def _falling(values: Sequence[float]) -> list[float]:
-    return sorted(values, reverse=True)
+    """Compares the likeliest tokens by rank, which needs no agreement on which they are."""
+    differences = []
+    for ours, theirs in zip(adapted, base, strict=True):
+        by_rank = zip(sorted(ours, reverse=True), sorted(theirs, reverse=True), strict=False)
+        differences += [abs(a - b) for a, b in by_rank]
+    return sum(differences) / max(len(differences), 1)
 
 
 async def _score(replica: Replica, model: str, text: str) -> list[float]:
-    body = {"model": model, "prompt": text, "max_tokens": 1, "temperature": 0, "logprobs": TOP_TOKENS}
-    # A cache hit would round differently, so there is none. Token ids keep two tokens with one spelling apart.
-    body |= {"cache_salt": secrets.token_hex(8), "return_tokens_as_token_ids": True}
+    body = {
+        "model": model,
+        "prompt": text,
+        "max_tokens": 1,
+        "temperature": 0,
+        "logprobs": TOP_TOKENS,
+        "cache_salt": secrets.token_hex(8),  # a cache hit would round differently
+        "return_tokens_as_token_ids": True,  # two tokens can have one spelling
+    }
     (choice,) = (await replica.json("POST", "/v1/completions", _Scored, body, TIMEOUT_S)).choices
     return list(choice.logprobs.top_logprobs[0].values())
 
 
 def judge(probes: Mapping[K, Probe]) -> dict[K, Verdict]:
     """The replicas under suspicion. One witness is enough, so two replicas need no majority."""
-    witness = max(probes, key=lambda key: probes[key].gap - probes[key].noise, default=None)
-    if witness is None or probes[witness].gap <= probes[witness].noise:
+    witnesses = [key for key, probe in probes.items() if probe.gap > probe.noise]
+    if not witnesses:
         return {}  # an untrained adapter is the base model everywhere
+    witness = max(witnesses, key=lambda key: probes[key].gap - probes[key].noise)
     effect = probes[witness].gap
     elsewhere = f"while on {witness} it moves log-probabilities by {effect:.2g}"
     verdicts = {}
-    for key, (own, noise) in probes.items():
-        if own == 0:
+    for key, own in probes.items():
+        if own.gap == 0:
             verdicts[key] = Verdict(True, f"answers exactly as the base model, {elsewhere}")
-        elif effect - own > max(effect / 2, noise):
-            verdicts[key] = Verdict(False, f"differs from the base model by only {own:.2g}, {elsewhere}")
+        elif effect - own.gap > max(effect / 2, own.noise):
+            reason = f"differs from the base model by only {own.gap:.2g}, {elsewhere}"
+            verdicts[key] = Verdict(False, reason)
     return verdicts

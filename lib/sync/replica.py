@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -21,6 +23,8 @@ class Trouble(Exception):
 
 
 class Reply(NamedTuple):
+    """What a replica or its gateway answered, with the token blanked out."""
+
     status: int
     text: str
 
@@ -40,18 +44,51 @@ class Reply(NamedTuple):
         return f"{self.status} {' '.join((self.error or self.text).split())[:400]}".strip()
 
 
+class Standing(StrEnum):
+    """Whether a replica is in use. Only the `Watcher` changes it."""
+
+    DOWN = "down"  # not reached yet, or set aside; it must pass the start-up checks
+    UP = "up"
+    UNUSABLE = "unusable"  # down for a reason that waiting will not mend
+
+
 class Replica:
+    """A client for one server, and the facts about it. Each field's comment names its writer."""
+
     def __init__(self, index: int, url: str, session: aiohttp.ClientSession, token: str | None = None) -> None:
         self.index, self.url, self.session, self._token = index, url.rstrip("/"), session, token
-        self.headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
-        self.up = False
-        self.why_down = "not reached yet"
-        self.unusable = False  # down for a reason that waiting will not mend
-        self.paused = False
-        self.answered = 0
-        self.listed: dict[str, dict[str, Any]] = {}  # its /v1/models at the last look, base model first
-        self.idle_base: Sequence[Sequence[float]] | None = None  # for the policy check
-        self.rollouts: dict[asyncio.Timeout, str] = {}  # the open ones, and the model each names
+        self.headers = {"Content-Type": "application/json"}
+        if token:
+            self.headers["Authorization"] = f"Bearer {token}"
+        self.standing = Standing.DOWN  # Watcher
+        self.why_down = "not reached yet"  # Watcher
+        self.paused = False  # Pause
+        self.listed: dict[str, dict[str, Any]] = {}  # list_models: /v1/models, base model first
+        self.idle_base: Sequence[Sequence[float]] | None = None  # policy.take_baseline
+        self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models
+        self.answered = 0  # Forwarder
+
+    @property
+    def up(self) -> bool:
+        return self.standing is Standing.UP
+
+    @up.setter
+    def up(self, up: bool) -> None:  # for a program that runs no Watcher
+        self.standing = Standing.UP if up else Standing.DOWN
+
+    @property
+    def unusable(self) -> bool:
+        return self.standing is Standing.UNUSABLE
+
+    @property
+    def base_model(self) -> str:
+        return next(iter(self.listed))
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The path of each adapter that it listed."""
+        cards = self.listed.items()
+        return {name: str(card.get("root")) for name, card in cards if card.get("parent")}
 
     def __str__(self) -> str:
         return f"replica {self.index} ({self.url})"
@@ -60,14 +97,15 @@ class Replica:
         text = body.decode(errors="replace")
         return Reply(status, text.replace(self._token, "[token]") if self._token else text)
 
+    def request(self, method: str, url: URL, data: bytes | None) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        # No redirects: the token is for this host alone.
+        return self.session.request(method, url, data=data, headers=self.headers, allow_redirects=False)
+
     async def call(self, method: str, path: str, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> Reply:
-        url, data = URL(self.url + path, encoded=True), None if body is None else msgspec.json.encode(body)
+        url = URL(self.url + path, encoded=True)
+        data = None if body is None else msgspec.json.encode(body)
         try:
-            # No redirects: the token is for this host alone.
-            async with (
-                asyncio.timeout(timeout),
-                self.session.request(method, url, data=data, headers=self.headers, allow_redirects=False) as response,
-            ):
+            async with asyncio.timeout(timeout), self.request(method, url, data) as response:
                 return self.reply(response.status, await response.read())
         except TRANSPORT_ERRORS as error:
             raise Trouble(f"{method} {path}: {describe(error)}") from error
@@ -91,8 +129,12 @@ class Replica:
         self.listed = {str(card.get("id")): card for card in cards}
         return self.listed
 
+    async def make_a_token(self) -> None:
+        body = {"model": self.base_model, "prompt": "Hi", "max_tokens": 1}
+        await self.ok("POST", "/v1/completions", body)
+
     def interrupt(self, model: str | None = None) -> None:
-        """End the open rollouts, or those of one model, with a timeout, so that their handlers try elsewhere."""
+        """End the open rollouts, or those of one model, so that their handlers try elsewhere."""
         for deadline, name in self.rollouts.items():
             if model in (None, name) and not deadline.expired():
                 deadline.reschedule(0)
@@ -102,7 +144,16 @@ class _Models(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
+def new_session() -> aiohttp.ClientSession:
+    # With a limit, control calls would queue behind rollouts. vLLM closes idle connections at 5 s.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+    no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
+    return aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies)
+
+
 def describe(error: BaseException) -> str:
-    if isinstance(error, aiohttp.ClientResponseError):  # its text can quote what the other side sent
+    if isinstance(error, aiohttp.ClientResponseError):  # its text can quote the other side
         return "a malformed reply"
-    return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return str(error) or type(error).__name__

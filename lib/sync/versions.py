@@ -3,7 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import IntEnum, StrEnum
 
 from .policy import Probe
 from .replica import Replica
@@ -12,7 +12,7 @@ VLLM_RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def slots_needed(max_staleness: int) -> int:
-    """Rollouts may name `max_staleness` + 1 versions, and the next one loads before the oldest goes."""
+    """Rollouts name `max_staleness` + 1 versions, and the next loads before the oldest goes."""
     return max_staleness + 2
 
 
@@ -23,11 +23,35 @@ def lora_rank_limit(rank: int) -> int:
     return next(limit for limit in VLLM_RANK_LIMITS if limit >= rank)
 
 
+class CopyState(StrEnum):
+    """How far a version has come on one replica."""
+
+    LOADING = "loading"  # tried again and again
+    CHECKING = "checking"  # acknowledged, and waiting for the policy check
+    SERVING = "serving"  # the only state that gets rollouts
+    BARRED = "barred"  # acknowledged, but it answers as the base model
+    REFUSED = "refused"  # it can never load
+
+
+NEXT_STATES = {
+    CopyState.LOADING: (CopyState.CHECKING, CopyState.REFUSED),
+    CopyState.CHECKING: (CopyState.SERVING, CopyState.BARRED),
+    CopyState.SERVING: (CopyState.BARRED,),  # a witness can come late
+}
+
+
+class Retired(IntEnum):
+    """Why a name is no longer live."""
+
+    UNDONE = 0  # its load failed
+    UNLOADED = 1
+
+
 @dataclass(eq=False)
 class Copy:
-    """A version on one replica: loading, then checking, then serving or barred. Refused if it can never load."""
+    """A version on one replica. Its state only moves forward; to start again, it is replaced."""
 
-    state: Literal["loading", "checking", "serving", "barred", "refused"] = "loading"
+    state: CopyState = CopyState.LOADING
     tries: int = 0
     error: str = "no answer yet"
     probe: Probe | None = None
@@ -35,7 +59,13 @@ class Copy:
 
     @property
     def loaded(self) -> bool:
-        return self.state not in ("loading", "refused")
+        return self.state not in (CopyState.LOADING, CopyState.REFUSED)
+
+    def become(self, state: CopyState) -> None:
+        """The one place where `state` is written."""
+        if state not in NEXT_STATES.get(self.state, ()):
+            raise RuntimeError(f"A copy cannot go from {self.state} to {state}.")
+        self.state = state
 
     def stop(self) -> None:
         if self.task:
@@ -44,7 +74,7 @@ class Copy:
 
 @dataclass(eq=False)
 class Version:
-    """One load of a name. Loading the name again makes another Version, which no replica has yet."""
+    """One load of a name. Loading the name again makes a new Version, which no replica has yet."""
 
     name: str
     path: str
@@ -52,6 +82,13 @@ class Version:
     started: float = field(default_factory=time.monotonic)
     copies: dict[Replica, Copy] = field(default_factory=dict)
 
+    def replicas_in(self, state: CopyState) -> list[Replica]:
+        return [replica for replica, copy in self.copies.items() if copy.state == state]
+
+    def holders(self) -> list[Replica]:
+        """The replicas that acknowledged this load."""
+        return [replica for replica, copy in self.copies.items() if copy.loaded]
+
     def servers(self) -> list[Replica]:
         """Where this version's rollouts may go."""
-        return [replica for replica, copy in self.copies.items() if copy.state == "serving" and replica.up]
+        return [replica for replica in self.replicas_in(CopyState.SERVING) if replica.up]
