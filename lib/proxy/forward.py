@@ -17,7 +17,7 @@ from .records import Records
 from .router import Decision, Router
 from .targets import Target, Targets
 
-WAIT_FOR_A_COPY_S = 15.0  # longer than a pause's lease, after which the policy check can run
+WAIT_FOR_A_COPY_S = 15.0
 EXTRA_TRIES = 3
 
 
@@ -41,6 +41,7 @@ class Forwarder:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
         rollout = bodies.ROLLOUT_ROUTES[request.path](body)
+        is_eval = request.headers.get("X-Lorasync-Purpose") == "eval"
         failures: dict[Replica, str] = {}
         for attempt in range(1, len(self._fleet.replicas) + EXTRA_TRIES + 1):
             target = self._targets.find(rollout.model)
@@ -49,11 +50,13 @@ class Forwarder:
                 target = self._targets.find(rollout.model)
             if not target.replicas:
                 return self._nobody(rollout.model)
+            if is_eval and target.model != rollout.model:  # a score of other weights would be wrong
+                return error_reply(404, f"The model `{rollout.model}` has been unloaded.")
 
             # No await from here until the rollout is open on its replica, so `target` still holds.
             decision = self._route(rollout, target, failures)
             replica = self._fleet.replicas[decision.replica]
-            row = {
+            row: dict[str, Any] = {
                 "replica": replica.index,
                 "model": target.model,
                 "decision": decision.kind,
@@ -61,6 +64,8 @@ class Forwarder:
             }
             if target.model != rollout.model:
                 row["asked_for"] = rollout.model
+            if is_eval:
+                row["purpose"] = "eval"
             started = time.monotonic()
             try:
                 response = await self._send(request, body, replica, target, row)
@@ -78,8 +83,11 @@ class Forwarder:
         """Back off, and then wait for a copy if one is on its way."""
         fleet, targets = self._fleet, self._targets
         await asyncio.sleep(back_off_s)
-        if targets.known(model):
-            await fleet.until(lambda: targets.find(model).replicas or not fleet.up, WAIT_FOR_A_COPY_S)
+        while targets.known(model):
+            settled = await fleet.until(lambda: targets.find(model).replicas or not fleet.up, WAIT_FOR_A_COPY_S)
+            # A copy cannot be checked during a pause, and a slow load makes a long one.
+            if settled or not any(replica.paused for replica in fleet.up):
+                return
 
     def _route(self, rollout: bodies.Rollout, target: Target, failed: Collection[Replica]) -> Decision:
         untried = [replica for replica in target.replicas if replica not in failed]

@@ -1,6 +1,7 @@
 """The proxy's routes. To TRL they are one vLLM server; nothing else is forwarded."""
 
 import asyncio
+import contextlib
 import copy
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ..sync import Broadcast, LoadError, Replica
 from ..sync.fleet import Fleet
 from ..sync.pause import Pause
 from ..sync.replica import Trouble
+from ..sync.versions import is_eval
 from . import bodies, metrics
 from .forward import Forwarder, error_reply
 from .pool import Pool
@@ -51,8 +53,10 @@ class Routes:
         name = body.lora_name
         if any(name == info.model for info in self.fleet.info.values()):
             raise bodies.BadRequest("An adapter cannot take the base model's name.")
+        # The pause belongs to the trainer's sync, and an evaluation's load is no part of that.
+        lease = contextlib.nullcontext() if is_eval(name) else self.pause.during_load()
         try:
-            with self.pause.during_load():
+            with lease:
                 # Shielded: a load stopped halfway would be neither live nor undone.
                 await asyncio.shield(self.fleet.spawn(self.broadcast.load(name, body.lora_path)))
         except LoadError as error:  # never 404, which TRL reports as a missing environment variable

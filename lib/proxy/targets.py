@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..sync import Broadcast, Replica
 from ..sync.fleet import Fleet
-from ..sync.versions import Retired, Version
+from ..sync.versions import Retired, Version, supersedes
 
 
 class Target(NamedTuple):
@@ -47,4 +47,4 @@ class Targets:
         """Newest first."""
         if self._broadcast.retired[retired] == Retired.UNDONE:
             return []
-        return list(reversed(self._broadcast.live.values()))
+        return [v for v in reversed(self._broadcast.live.values()) if supersedes(v.name, retired)]

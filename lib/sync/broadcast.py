@@ -12,7 +12,7 @@ from .install import Installer, LoadError
 from .paths import FreshPaths
 from .pause import Pause
 from .replica import Replica, Trouble
-from .versions import Copy, CopyState, Retired, Version
+from .versions import Copy, CopyState, Retired, Version, is_eval
 
 RETIRED_NAMES_KEPT = 10_000
 UNLOAD_WAIT_S = 2.0
@@ -146,11 +146,14 @@ class Broadcast:
             return False
         return True
 
+    def _trainers(self) -> list[Version]:
+        return [version for name, version in self.live.items() if not is_eval(name)]
+
     def _behind(self) -> set[Replica]:
         """Those still short of an earlier version. Waiting for them would slow every sync."""
         return {
             replica
-            for version in self.live.values()
+            for version in self._trainers()
             for replica, copy in version.copies.items()
             if not copy.loaded and copy.tries > 1
         }
@@ -188,8 +191,8 @@ class Broadcast:
         lacking = [replica.index for replica in self._lacking(version)]
         warning = f"{name} is live without {self._why(version)}" if lacking else ""
         self._fleet.event("published", name=name, seconds=seconds, lacking=lacking, warning=warning)
-        if self._inspector:
-            self._inspector.warn_if_inert(self.live.values())
+        if self._inspector and not is_eval(name):
+            self._inspector.warn_if_inert(self._trainers())
 
     async def _undo(self, version: Version, reason: str, permanent: bool) -> NoReturn:
         name = version.name

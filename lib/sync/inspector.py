@@ -71,6 +71,8 @@ class Inspector:
             try:
                 return await policy.probe(replica, version.name, dtype)
             except Trouble as trouble:
+                if replica.paused or replica.loading:  # another sync holds up the engine
+                    deadline = time.monotonic() + policy.TIMEOUT_S
                 if trouble.status == 400 or time.monotonic() > deadline:
                     warning = f"serves {version.name} unchecked: {trouble}"
                     self._fleet.event("warning", replica, warning=warning)

@@ -57,7 +57,11 @@ class Installer:
         earlier_tries = self._unanswered[name]
         self._unanswered[name] = earlier_tries | {version}
         body = {"lora_name": name, "lora_path": path, "load_inplace": False}
-        reply = await self.replica.call("POST", "/v1/load_lora_adapter", body, LOAD_TRY_TIMEOUT_S)
+        self.replica.loading = True
+        try:
+            reply = await self.replica.call("POST", "/v1/load_lora_adapter", body, LOAD_TRY_TIMEOUT_S)
+        finally:
+            self.replica.loading = False
         if reply.status == 200 or reply.error:  # vLLM itself answered
             self._unanswered[name] = earlier_tries
 

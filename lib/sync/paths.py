@@ -8,7 +8,6 @@ import asyncio
 import logging
 import secrets
 import shutil
-from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,7 +21,7 @@ class FreshPaths:
         self._used: set[str] = set()
         self._earlier_runs: set[Path] = set()  # folders published in before this proxy began
         self._copies: set[str] = set()
-        self._released: deque[str] = deque()
+        self._last_released: dict[Path, str] = {}
 
     async def for_load(self, path: str, held: Iterable[str]) -> str:
         """`held` is the path of every adapter that the replicas list."""
@@ -44,11 +43,12 @@ class FreshPaths:
 
     def release(self, path: str) -> None:
         """A version is gone. vLLM may read it again, so its copy stays until the next one goes."""
-        self._released.append(path)
-        while len(self._released) > 1:
-            if (old := self._released.popleft()) in self._copies:
-                self._copies.remove(old)
-                shutil.rmtree(old, ignore_errors=True)
+        folder = Path(path).parent  # an evaluation's adapters, in their own, must not hasten that
+        earlier = self._last_released.get(folder, "")
+        self._last_released[folder] = path
+        if earlier in self._copies:
+            self._copies.remove(earlier)
+            shutil.rmtree(earlier, ignore_errors=True)
 
 
 def _not_adapter_files(_folder: str, names: list[str]) -> list[str]:

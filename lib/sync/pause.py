@@ -45,7 +45,8 @@ class Pause:
             replica.paused = False
         if was_active:
             # A failure here is mended at that replica's next health check.
-            resumes = [replica.ok("POST", "/resume") for replica in self._fleet.up]
+            ready = [replica for replica in self._fleet.up if not self._needed_for_a_load(replica)]
+            resumes = [replica.ok("POST", "/resume") for replica in ready]
             await asyncio.gather(*resumes, return_exceptions=True)
         self._fleet.event("resume")
 
@@ -53,7 +54,7 @@ class Pause:
         """Resume a replica that missed a resume, or that an earlier proxy left paused."""
         state = await replica.json("GET", "/is_paused", _State)
         should_be_paused = replica.paused or (self.active and replica.up)
-        if state.is_paused and not should_be_paused:
+        if state.is_paused and not should_be_paused and not self._needed_for_a_load(replica):
             await replica.ok("POST", "/resume")
 
     @contextlib.contextmanager
@@ -82,6 +83,9 @@ class Pause:
                 replica.paused = False
                 with contextlib.suppress(Trouble):
                     await replica.ok("POST", "/resume")
+
+    def _needed_for_a_load(self, replica: Replica) -> bool:
+        return replica.loading and not self._fleet.info[replica].can_overlap
 
     async def _pause_one(self, replica: Replica, query: str) -> None:
         try:

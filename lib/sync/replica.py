@@ -63,6 +63,7 @@ class Replica:
         self.standing = Standing.DOWN  # Watcher
         self.why_down = "not reached yet"  # Watcher
         self.paused = False  # Pause
+        self.loading = False  # Installer: vLLM makes no token while it reads an adapter
         self.listed: dict[str, dict[str, Any]] = {}  # list_models: /v1/models, base model first
         self.idle_base: Sequence[Sequence[float]] | None = None  # policy.take_baseline
         self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models

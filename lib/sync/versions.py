@@ -1,6 +1,7 @@
 """Adapter versions, each replica's copy of one, and how many a replica must hold."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
@@ -9,6 +10,8 @@ from .policy import Probe
 from .replica import Replica
 
 VLLM_RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+EVAL_PREFIX = "lorasync-eval-"  # adapters that are loaded beside the trainer's, to be scored
+_NUMBERED = re.compile(r"(?P<stem>.*?)(?:(?:-a(?P<attempt>\d+))?-v)?(?P<number>\d+)")
 
 
 def slots_needed(max_staleness: int) -> int:
@@ -21,6 +24,19 @@ def lora_rank_limit(rank: int) -> int:
     if rank > VLLM_RANK_LIMITS[-1]:
         raise ValueError(f"vLLM serves ranks up to {VLLM_RANK_LIMITS[-1]}, not {rank}")
     return next(limit for limit in VLLM_RANK_LIMITS if limit >= rank)
+
+
+def is_eval(name: str) -> bool:
+    return name.startswith(EVAL_PREFIX)
+
+
+def supersedes(new: str, old: str) -> bool:
+    """Whether `new` is a later version of the same policy: v2 of v1, or p-a2-v1 of p-v9."""
+    ours, theirs = _NUMBERED.fullmatch(new), _NUMBERED.fullmatch(old)
+    if not ours or not theirs or ours["stem"] != theirs["stem"] or is_eval(old):
+        return False
+    later, earlier = ((int(m["attempt"] or 1), int(m["number"])) for m in (ours, theirs))
+    return later > earlier
 
 
 class CopyState(StrEnum):

@@ -28,6 +28,7 @@ class FakeReplica:
             "dtype": "torch.float32",
             "logprobs_mode": "processed_logprobs",
             "max_loras": 6,
+            "max_cpu_loras": 24,
             "max_lora_rank": 1,
             "block_size": 16,
             "data_parallel_size": 1,
@@ -42,10 +43,12 @@ class FakeReplica:
         self.finish_reason = "stop"
         self.loads_while_running = 0
         self.lora_routes = True
-        self.open = self.aborted = self.tokens = 0
+        self.read_s = 0  # how long a load takes. As in vLLM, no token comes meanwhile
+        self.reading = 0
+        self.open = self.times_paused = self.aborted = self.tokens = 0
 
     async def start(self):
-        self.adapters, self.cache, self.paused = {}, {}, False
+        self.adapters, self.cache, self.paused, self.tokens = {}, {}, False, 0
         app = web.Application(client_max_size=64 << 20)
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.001)
@@ -77,12 +80,14 @@ class FakeReplica:
         match request.path:
             case "/v1/load_lora_adapter" if self.lora_routes:
                 self.loads_while_running += not self.paused
+                await self._read()
                 return self._load(body["lora_name"], Path(body["lora_path"]))
             case "/v1/unload_lora_adapter" if self.lora_routes:
                 known = self.adapters.pop(body["lora_name"], None)
                 return web.Response(text="Success") if known else error(404, "The lora adapter cannot be found.")
             case "/pause" | "/resume":
                 self.paused = request.path == "/pause"
+                self.times_paused += self.paused
                 return web.json_response({})
             case "/reset_prefix_cache":
                 success = not self.open or request.query.get("reset_running_requests") == "true"
@@ -93,7 +98,7 @@ class FakeReplica:
 
     def _describe(self, path):
         s = self.settings
-        self.tokens += bool(self.open and not self.stuck and not self.paused)
+        self.tokens += bool(self.open and not (self.stuck or self.paused or self.reading))
         match path:
             case "/health" | "/openapi.json":
                 return web.json_response({})
@@ -122,6 +127,13 @@ class FakeReplica:
                 lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in samples.items()]
                 return web.Response(text="".join(lines) + 'vllm:cache_config_info{kv_cache_size_tokens="1000"} 1\n')
         return web.json_response({"detail": "Not Found"}, status=404)
+
+    async def _read(self):
+        self.reading += 1
+        try:
+            await asyncio.sleep(self.read_s)
+        finally:
+            self.reading -= 1
 
     def _load(self, name, folder):
         if name in self.adapters:
@@ -156,7 +168,7 @@ class FakeReplica:
                 stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
                 await stream.prepare(request)
                 await stream.write(b"data: first\n\n")
-            while self.stuck or self.paused or (self.hold and is_rollout):
+            while self.stuck or self.paused or self.reading or (self.hold and is_rollout):
                 self.cache.setdefault(name, effect)
                 await asyncio.sleep(0.01 if self.open < 100 else 0.2)
         except asyncio.CancelledError:

@@ -9,6 +9,12 @@ def paused(rig):
     return [replica.paused for replica in rig.replicas]
 
 
+async def pause(rig):
+    """A short lease may end before the caller looks, so the replicas' own record is the proof."""
+    await rig.post("/pause?mode=keep")
+    assert [replica.times_paused for replica in rig.replicas] == [1, 1]
+
+
 async def test_overlap_does_not_pass_the_pause_on(rig):
     await rig.start()
     assert (await rig.post("/pause?mode=keep")).json == {"status": "paused"}
@@ -44,20 +50,20 @@ async def test_an_old_vllm_is_paused_for_a_late_load_too(rig):
 
 async def test_a_trainer_that_dies_after_the_pause_leaves_nobody_paused(rig):
     await rig.start(sync="pause", pause_lease_s=0.2)
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     await eventually(lambda: paused(rig) == [False, False])
 
 
 async def test_a_trainer_that_dies_after_the_load_leaves_nobody_paused(rig):
     await rig.start(sync="pause", pause_lease_s=0.5)
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     await rig.load("v1")
     await eventually(lambda: paused(rig) == [False, False])
 
 
 async def test_a_trainer_that_dies_during_the_load_leaves_nobody_paused(rig):
     await rig.start(sync="pause", pause_lease_s=3600, load_timeout_s=3600)
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     load = asyncio.create_task(rig.post("/v1/load_lora_adapter", {"lora_name": "v1", "lora_path": "/nowhere"}))
     await eventually(lambda: rig.replicas[0].posts("/v1/load"))
     load.cancel()
@@ -66,14 +72,14 @@ async def test_a_trainer_that_dies_during_the_load_leaves_nobody_paused(rig):
 
 async def test_a_failed_load_resumes(rig):
     await rig.start(sync="pause", pause_lease_s=3600)
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     assert (await rig.load("v1", rank=8)).status == 400
     await eventually(lambda: paused(rig) == [False, False])
 
 
 async def test_a_missed_resume_is_made_up(rig):
     await rig.start(sync="pause")
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     rig.gateways[1].faults = [Fault("status", "/resume", times=3)]
     assert (await rig.post("/resume")).status == 200
     await eventually(lambda: paused(rig) == [False, False])
@@ -81,7 +87,7 @@ async def test_a_missed_resume_is_made_up(rig):
 
 async def test_a_proxy_resumes_when_it_stops_and_when_it_starts(rig):
     await rig.start(sync="pause")
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     await rig.stop_proxy()
     assert paused(rig) == [False, False]
     rig.replicas[0].paused = True
@@ -91,7 +97,7 @@ async def test_a_proxy_resumes_when_it_stops_and_when_it_starts(rig):
 
 async def test_a_long_pause_is_no_stall(rig):
     await rig.start(sync="pause", stall_s=0.2)
-    await rig.post("/pause?mode=keep")
+    await pause(rig)
     rollout = asyncio.create_task(rig.rollout("base"))
     await asyncio.sleep(0.6)
     await rig.post("/resume")
