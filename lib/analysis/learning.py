@@ -40,7 +40,7 @@ def equal_rewards(run: Run) -> Finding:
     if shares.empty:
         shares, unit = run.series("reward_std") == 0, "steps"
     recent, rewards = shares.tail(RECENT_STEPS), run.series("reward")
-    if len(recent) < 3 or rewards.empty:
+    if len(recent) < 3:
         return Finding("unknown", "it takes the spread of the rewards in at least three steps.")
     if recent.mean() < NEARLY_ALL:
         return Finding("no", f"{1 - recent.mean():.0%} of the recent {unit} gave a gradient.")
@@ -48,14 +48,16 @@ def equal_rewards(run: Run) -> Finding:
     early, late = rewards.head(RECENT_STEPS).mean(), rewards.tail(RECENT_STEPS).mean()
     risen_to_its_top = late - early > 0.9 * (rewards.max() - early)
     if risen_to_its_top and shares.mean() < NEARLY_ALL:
-        return Finding("no", f"{fact} The reward is at its top, so these problems have no more to teach.")
+        return Finding("no", f"{fact} The reward has risen to its top, so these problems have no more to teach.")
     return Finding("yes", f"{fact} {_why_equal(run)}")
 
 
 def _why_equal(run: Run) -> str:
     recent = run.metrics.tail(RECENT_STEPS).reindex(columns=["reward", "completions/clipped_ratio"])
     cut_off, rewards = recent["completions/clipped_ratio"].mean(), recent.reward.dropna()
-    if cut_off >= 0.9:
+    if rewards.empty:
+        return "No reward was logged: it may return None for every reply."
+    if cut_off > 0.5:
         limit = f" of {run.recipe['max_tokens']} tokens" if "max_tokens" in run.recipe else ""
         return f"{cut_off:.0%} of the replies are cut off at the limit{limit}: raise `max_tokens`."
     if rewards.nunique() > 1:

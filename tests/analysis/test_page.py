@@ -109,6 +109,7 @@ def test_several_runs_are_drawn_together_with_the_settings_that_differ(browser, 
     bare = ROOT / "data/runs/bottlenecks/capped/metrics.jsonl"
     browser.open(write_report([out, other, bare], tmp_path / "all").folder / "report.html")
     assert browser.texts("#differences td") == ["learning_rate", "0.003", "0.01", "not recorded"]
+    assert browser.texts("#verdicts summary").count("trainer-bound") == 2
     labels = browser.texts(".chart.wide .legend span")
     assert len(set(labels)) == 5 and labels[-1] == "metrics: training"
 

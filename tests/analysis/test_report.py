@@ -29,6 +29,7 @@ def with_metrics(changes):
         ({"reward": 0.0, "completions/clipped_ratio": 1.0}, "limit of 48 tokens: raise `max_tokens`"),
         ({"reward": 0.0}, "No reply earns a reward"),
         ({"reward": 1.0}, "too easy"),
+        ({"reward": None}, "may return None"),
         ({}, "differs only between problems"),
     ],
 )
