@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from .errors import InputError, RunError
+from .errors import InputError, RunError, Stopped
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -20,6 +20,9 @@ def main(argv: list[str] | None = None) -> int:
         signal.signal(signum, signal.default_int_handler)
     try:
         args.command(args)
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        return 130
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from . import runfolder
 from .errors import InputError
 from .local import toy
 from .presets import ON_A_CPU, PRESETS
@@ -22,6 +23,9 @@ Names = Annotated[list[Text], BeforeValidator(lambda v: v.replace(",", " ").spli
 Requirement = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.\[\],<>=!~*+-]*$")]  # no pip option, path or URL
 Requirements = Annotated[list[Requirement], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]
 Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+
+# What is left of \boxed, \frac, \right, \times, \text and \theta once TOML has read them
+LATEX_READ_AS_AN_ESCAPE = re.compile(r"[\b\f]|\r(?!\n)|\t(imes|ext\w*\{|heta)")
 
 NCCL = "TRL would fall back to sending merged weights over NCCL, which separate machines cannot do here"
 
@@ -42,6 +46,15 @@ class Recipe(BaseModel):
     reward: Text = "boxed"
     steps: Count = 60
     seed: int = Field(default=0, ge=0, lt=2**31)
+
+    # Evaluation and records
+    eval_dataset: str = ""
+    eval_split: Text = "test"
+    eval_subset: str = ""
+    eval_every: int = Field(default=50, ge=0)
+    eval_samples: Count = 4
+    eval_temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    keep_rollouts: Annotated[int, Field(ge=0)] | Literal["all"] = 2
 
     # The adapter
     rank: int = Field(default=1, ge=1, le=512)
@@ -126,6 +139,8 @@ class Recipe(BaseModel):
             raise ValueError(f"max_tokens={self.max_tokens} leaves no room for a prompt in context={self.context}.")
         if 0 < self.token_budget < self.context:
             raise ValueError(f"token_budget must be 0 or at least context={self.context}, or long samples are dropped.")
+        if 0 < (self.eval_temperature or 0) < 0.01:
+            raise ValueError("eval_temperature must be 0, for greedy scoring, or at least 0.01.")
         if self.vllm_args and self.engine != "vllm":
             raise ValueError("vllm_args needs engine=vllm.")
         if self.token_time_s and (self.engine != "embedded" or self.replica_urls):
@@ -157,6 +172,25 @@ class Recipe(BaseModel):
     def dataset_source(self) -> str:
         return str(toy.TRAIN) if self.dataset == "toy" else self.dataset
 
+    def model_in(self, folder: Path) -> str:
+        """The model of the run in this folder. On Jobs, a model that is not on the Hub was copied there."""
+        copy = folder / runfolder.MODEL
+        return str(copy) if copy.is_dir() else self.model_source
+
+    @property
+    def held_out(self) -> "Recipe":
+        """The held-out set as a task of its own: `dataset`, `temperature` and `group_size` are evaluation's."""
+        temperature = self.temperature if self.eval_temperature is None else self.eval_temperature
+        same_source = self.eval_dataset == self.dataset
+        changes = {
+            "dataset": str(toy.HELD_OUT) if self.eval_dataset == "toy" else self.eval_dataset,
+            "split": self.eval_split,
+            "subset": self.eval_subset or (self.subset if same_source else ""),
+            "temperature": temperature,
+            "group_size": self.eval_samples if temperature else 1,  # every greedy try is the same
+        }
+        return self.model_copy(update=changes)
+
 
 def _asks_for_data_parallelism(argument: str) -> bool:
     return argument.replace("_", "-").startswith(("--data-parallel", "-dp"))
@@ -169,16 +203,36 @@ def load_recipe(source: str | Path = "laptop", **changes: Any) -> Recipe:
 
 def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     preset, values = (str(source), {}) if source in PRESETS else _read(Path(source))
+    values |= _from_here(changes)
+    sizes = ON_A_CPU if preset == "laptop" and values.get("model", "toy") != "toy" else {}
+    return _validated(PRESETS[preset] | sizes, values)
+
+
+def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """A copy of a recipe, with changes that are read and checked as `load_recipe`'s are."""
+    return _validated(recipe.model_dump(), _from_here(changes))
+
+
+def _from_here(changes: Mapping[str, Any]) -> dict[str, Any]:
     if callable(changes.get("reward")):
         changes = {**changes, "reward": _where_defined(changes["reward"])}
-    values |= _anchored(changes, Path.cwd())
-    if unknown := [key for key in values if key not in Recipe.model_fields]:
-        raise InputError(f"There is no recipe key {unknown[0]!r}.{_suggestion(unknown[0], list(Recipe.model_fields))}")
-    sizes = ON_A_CPU if preset == "laptop" and values.get("model", "toy") != "toy" else {}
+    return _anchored(changes, Path.cwd())
+
+
+def _validated(base: dict[str, Any], values: dict[str, Any]) -> Recipe:
+    for key, value in values.items():
+        if key not in Recipe.model_fields:
+            raise InputError(f"There is no recipe key {key!r}.{suggestion(key, list(Recipe.model_fields))}")
+        if isinstance(value, bool) and Recipe.model_fields[key].annotation is not bool:  # it would pass for 0 or 1
+            raise InputError(f"{key} is not a switch, so it cannot be {str(value).lower()}.")
     try:
-        return Recipe(**(PRESETS[preset] | sizes | values))
+        recipe = Recipe(**(base | values))
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
+    tuned = [key for key in recipe.model_dump(exclude_defaults=True) if key.startswith("eval_")]
+    if tuned and not recipe.eval_dataset:
+        raise InputError(f"{tuned[0]} needs held-out problems: set eval_dataset too.")
+    return recipe
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -194,15 +248,22 @@ def parse_setting(setting: str) -> tuple[str, Any]:
 
 def _read(path: Path) -> tuple[str, dict[str, Any]]:
     if not path.is_file():
-        hint = _suggestion(str(path), list(PRESETS))
+        hint = suggestion(str(path), list(PRESETS))
         raise InputError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)}).{hint}")
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    for key, value in values.items():
+        texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+        if any(map(LATEX_READ_AS_AN_ESCAPE.search, texts)):
+            raise InputError(
+                f"{path}: between double quotes, TOML reads a backslash in {key} as the start of a control "
+                "character. Use single quotes, as in '\\boxed{}', or double each backslash."
+            )
     preset = str(values.pop("preset", "laptop"))
     if preset not in PRESETS:
-        raise InputError(f"{path}: there is no preset {preset!r}.{_suggestion(preset, list(PRESETS))}")
+        raise InputError(f"{path}: there is no preset {preset!r}.{suggestion(preset, list(PRESETS))}")
     return preset, _anchored(values, path.parent)
 
 
@@ -221,7 +282,7 @@ def _where_defined(function: Any) -> str:
 def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths among the values absolute, so that the recipe means the same from any directory."""
     anchored = dict(values)
-    for key in ("model", "dataset", "reward"):
+    for key in ("model", "dataset", "eval_dataset", "reward"):
         if isinstance(values.get(key), str | Path) and values[key] not in ("toy", "boxed", ""):
             name, colon, function = str(values[key]).rpartition(":") if key == "reward" else (str(values[key]), "", "")
             path = folder / Path(name).expanduser()
@@ -229,7 +290,7 @@ def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return anchored
 
 
-def _suggestion(word: str, choices: list[str]) -> str:
+def suggestion(word: str, choices: list[str]) -> str:
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -21,6 +21,7 @@ EVAL_ROLLOUTS = "eval_rollouts.jsonl"
 MODEL = "model"  # a copy of a model that is not on the Hub, made for Jobs
 FINAL = "final-adapter"
 BEST = "best-adapter"
+STAGING = ".preparing"  # there while the first files are written
 MANIFEST = "complete.json"
 
 
@@ -105,6 +106,15 @@ def is_complete(folder: Path) -> bool:
         return False
 
 
+def checkpoints(folder: Path) -> list[Path]:
+    """The complete ones, oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(filter(is_complete, found), key=step_of)
+
+
 def last_checkpoint(folder: Path) -> Path | None:
-    steps = [int(match[1]) for path in folder.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))]
-    return next(filter(is_complete, (folder / f"checkpoint-{step}" for step in sorted(steps, reverse=True))), None)
+    return next(reversed(checkpoints(folder)), None)
+
+
+def step_of(checkpoint: Path | None) -> int:
+    return int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0

@@ -6,6 +6,7 @@ from .api import doctor, download, logs, run, status, stop
 from .fleet import replicas
 from .local import start
 from .planning import describe, plan
+from .scoring import evaluate_run
 from .task import filter_problems
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "describe",
     "doctor",
     "download",
+    "evaluate_run",
     "filter_problems",
     "load_recipe",
     "logs",

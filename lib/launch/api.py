@@ -1,18 +1,16 @@
 """Starting, watching and stopping runs on either backend. The Hub client is imported only when it is needed."""
 
-import os
-import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import runfolder
-from ..errors import InputError
+from ..errors import InputError, Stopped
 from ..recipe import Recipe
-from . import local
+from . import local, lock
 from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
-from .prepare import check_same_recipe
+from .prepare import check_same_run
 from .task import Say
 
 Yes = bool | Callable[[str], bool]
@@ -43,7 +41,7 @@ def run(
     """
     out = Path(out)
     if runfolder.is_complete(out / runfolder.FINAL):
-        check_same_recipe(runfolder.read_run(out)["recipe"], recipe, out)
+        check_same_run(recipe, out)
         say("This run has already finished.")
     elif recipe.backend == "jobs":
         from .jobs import launcher
@@ -56,11 +54,13 @@ def run(
             for row in running:
                 if on_step:
                     on_step(row)
+        if running.stopped:
+            raise Stopped("The run was stopped. The same command resumes from its last checkpoint.")
     return out
 
 
 def doctor(recipe: Recipe, *, yes: Yes = False, say: Say = print) -> dict[str, Any]:
-    """Check the login, permissions, bucket, mount and gateway that this recipe will use."""
+    """Rehearse this recipe on CPU Jobs, in the real image, and try the bucket, mount and gateway that it will use."""
     from .jobs import doctor
 
     if recipe.backend != "jobs":
@@ -88,9 +88,11 @@ def status(run: str | Path | None = None, namespace: str = "") -> list[dict[str,
     if run and _is_local(run):
         out = Path(run)
         done = runfolder.is_complete(out / runfolder.FINAL)
-        stage = "COMPLETED" if done else "RUNNING" if local.launcher_of(out) else "STOPPED"
+        holder = lock.holder(out)
+        stage = "COMPLETED" if done else "RUNNING" if holder else "STOPPED"
+        where = holder.host if holder and not holder.is_here else "this machine"
         progress = f"step {len(runfolder.read_rows(out / runfolder.METRICS))}/{_stored_recipe(run)['steps']}"
-        return [{"run": out.name, "job": "this machine", "stage": stage, "detail": progress}]
+        return [{"run": out.name, "job": where, "stage": stage, "detail": progress}]
     from .jobs.hub import name_of, oldest_first
 
     hub, labels = _hub_and_labels(run, namespace)
@@ -126,14 +128,13 @@ def logs(run: str | Path, job: str = "trainer", follow: bool = False, namespace:
 
 
 def stop(run: str | Path, namespace: str = "") -> int:
-    """End a run. Returns how many Jobs, or launchers on this machine, were still going."""
+    """End a run, and nothing else of the program that started it. Returns how many Jobs or runs were still going."""
     if _is_local(run):
-        if pid := local.launcher_of(Path(run)):
-            os.kill(pid, signal.SIGTERM)
-        return int(bool(pid))
+        return int(lock.request_stop(Path(run)))
     hub, labels = _hub_and_labels(run, namespace)
     if not run or not hub.jobs(labels):  # a misspelt name must not read as "nothing is running"
-        raise InputError(f"{hub.namespace} has no run named {run}. `lorasync status` lists the runs.")
+        listing = f"lorasync status --namespace {hub.namespace}"
+        raise InputError(f"{hub.namespace} has no run named {run}. `{listing}` lists the runs.")
     return len(hub.cancel(labels))
 
 

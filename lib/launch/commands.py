@@ -6,16 +6,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .. import runfolder
+from .. import __version__, runfolder
 from ..presets import PRESETS
 from ..recipe import Recipe, parse_setting, resolve
 from . import api, planning
 from .local import progress_line
+from .scoring import evaluate_run
 from .task import filter_problems
 
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("lorasync", description="Async GRPO with rank-1 LoRA across separate machines.")
+    top.add_argument("--version", action="version", version=f"lorasync {__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
@@ -25,12 +27,13 @@ def parser() -> argparse.ArgumentParser:
 
     run = add("run", _run, "train, or resume an unfinished run")
     plan = add("plan", _plan, "show what would start and what it would cost")
-    doctor = add("doctor", _doctor, "check login, permissions, bucket, mount and gateway, for under a cent")
+    doctor = add("doctor", _doctor, "rehearse a launch on CPU Jobs, in the real image, for cents")
     status = add("status", _status, "list a run's Jobs, or every run's")
     logs = add("logs", _logs, "show the log of one of a run's Jobs")
     stop = add("stop", _stop, "end a run")
     download = add("download", _download, "copy a run from its bucket")
-    report = add("report", _report, "draw a run's figures, and say what limits it")
+    report = add("report", _report, "write a page on one run or several: verdicts, curves and rollouts")
+    score = add("eval", _eval, "score a run's adapters on a set of problems, in this process")
     sift = add("filter", _filter, "keep the problems that the recipe's model sometimes solves")
     add("proxy", None, "the proxy alone, for any TRL script")
 
@@ -51,9 +54,17 @@ def parser() -> argparse.ArgumentParser:
     logs.add_argument("--follow", action="store_true", help="keep printing until the Job ends")
     download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
     download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
-    report.add_argument("source", type=Path, metavar="DIR", help="a run folder, trainer_state.json or Trackio CSV")
+    report.add_argument(
+        "source", type=Path, nargs="+", metavar="DIR", help="a run folder, trainer_state.json or Trackio CSV"
+    )
     report.add_argument("--out", type=Path, metavar="DIR", help="where the report goes (default: report/ in the run)")
     report.add_argument("--run", dest="name", metavar="NAME", help="which run, if a CSV file holds several")
+    report.add_argument("--published-task", action="store_true", help="a bare log is of the published recipe's task")
+    score.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    score.add_argument("--dataset", help="a file or a Hub data set (default: the run's eval_dataset)")
+    score.add_argument("--adapter", action="append", metavar="NAME", help="base, or a folder of the run (default: all)")
+    score.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_samples=16")
+    score.add_argument("--out", type=Path, metavar="FILE", help="also write the rows to this new .jsonl file")
     sift.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new .jsonl file")
     sift.add_argument("--samples", type=int, default=16, help="tries a problem (default: %(default)s)")
     sift.add_argument("--low", type=float, default=0.2, help="the lowest pass rate kept (default: %(default)s)")
@@ -119,8 +130,13 @@ def _stop(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from ..analysis.report import write_report  # pandas and matplotlib take a second to import
 
-    written = write_report(args.source, args.out, args.name)
-    _say(f"{written.text}\n\nThe report and its figures are in {written.folder}.")
+    written = write_report(args.source, args.out, args.name, published_task=args.published_task)
+    _say(f"{written.text}\n\nThe report and its figures are in {written.folder}: open report.html.")
+
+
+def _eval(args: argparse.Namespace) -> None:
+    changes = dict(map(parse_setting, args.set))
+    evaluate_run(args.run, args.dataset, adapters=args.adapter, out=args.out, say=_say, **changes)
 
 
 def _filter(args: argparse.Namespace) -> None:

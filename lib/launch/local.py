@@ -1,51 +1,67 @@
 """The process backend: a run on this machine."""
 
 import contextlib
-import fcntl
+import json
 import os
 import secrets
-import socket
+import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import runfolder
+from .. import notes, runfolder
 from ..errors import InputError, RunError
+from ..notes import SYNC_ENABLED
 from ..proxy import ProxyConfig
 from ..recipe import Recipe
+from . import lock
 from .fleet import LocalReplicas, find_vllm
-from .prepare import begin_attempt, prepare
-from .processes import Processes, free_ports
+from .lock import LOCK as LOCK  # release 0.1 had it here
+from .prepare import begin_attempt, prepare_locked
+from .processes import Processes, Tail, free_ports
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
 from .task import Say
 
-SYNC_ENABLED = "Adapter-only vLLM sync enabled"
-LOCK = ".lock"
+POLL_S = 0.1
+FULL_DISK_BYTES = 1 << 20
 
 
 class LocalRun:
-    """A run in progress. Iterating gives each step's metrics and ends with the training."""
+    """A run in progress. Iterating gives each step's metrics, and ends with the training or when it is stopped."""
 
     def __init__(self, records: Path, processes: Processes, say: Say, token: str = "") -> None:
         self._records, self.processes, self._say, self._token = records, processes, say, token
+        self.stopped = False
         self._step = 0
-        self._training = False
-        self._proxy_lines = 0
+        self._errors: list[str] = []
+        self._metrics: Tail | None = None
+        self._proxy_log = processes.tail("proxy")
+        self._trainer_logs = [processes.tail(name) for name, s in processes.services.items() if s.role == "trainer"]
+        self._unread: deque[str] = deque()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         while True:
-            over = self._check_processes()
+            ended = self.processes.collect_ended()
             self._pass_on_logs()
-            if self._training:  # until then, the file may be an earlier attempt's
-                for row in runfolder.read_rows(self._records / runfolder.METRICS):
-                    if row["step"] > self._step:
-                        self._step = row["step"]
-                        yield row
-            if over:
+            self._unread += self._metrics.new_lines() if self._metrics else []
+            while self._unread:
+                row = json.loads(self._unread.popleft())
+                self._step = row["step"]
+                yield row
+            if self.stopped:
                 return
-            time.sleep(0.5)
+            self._judge(ended)
+            if "trainer" not in self._roles_running():
+                return
+            time.sleep(POLL_S)
+
+    def stop(self) -> None:
+        """End the run's processes, from any thread."""
+        self.stopped = True
+        self.processes.terminate_all()
 
     @property
     def replicas(self) -> LocalReplicas:
@@ -55,9 +71,9 @@ class LocalRun:
     def _roles_running(self) -> set[str]:
         return {self.processes.services[name].role for name in self.processes.running}
 
-    def _check_processes(self) -> bool:
+    def _judge(self, ended: dict[str, int]) -> None:
         reports, fatal = [], False
-        for name, code in self.processes.collect_ended().items():
+        for name, code in ended.items():
             role = self.processes.services[name].role
             if role == "trainer" and code == 0:
                 continue
@@ -65,25 +81,35 @@ class LocalRun:
             # The proxy carries a run past the loss of a replica. One that never started is a mistake to mend first.
             fatal |= not (role in ("replica", "gateway") and self._step and self._has_a_replica())
         if fatal:
-            raise RunError("\n".join(reports))
+            raise RunError("\n".join(self._explained(reports)))
         for report in reports:
             self._say(f"{report}\nTraining goes on with the other replicas.")
-        return "trainer" not in self._roles_running()
+
+    def _explained(self, obituaries: list[str]) -> list[str]:
+        """The trainer's own account, where it has given one, in place of the ends of the logs."""
+        lines = self._errors or obituaries
+        if shutil.disk_usage(self._records).free < FULL_DISK_BYTES:  # then not even a log can say so
+            return [*lines, f"The disk that holds {self._records} is full. Make room, and the same command resumes."]
+        return lines
 
     def _has_a_replica(self) -> bool:
         running = self.processes.running
         return any(name.startswith("replica") and name.replace("replica", "gateway") in running for name in running)
 
     def _pass_on_logs(self) -> None:
-        if not self._training and SYNC_ENABLED in self.processes.log("trainer"):
-            self._training = True
-            self._say(f"{SYNC_ENABLED}.")
-        lines = self.processes.log("proxy").split("\n")[:-1]
-        for line in lines[self._proxy_lines :]:
+        for log in self._trainer_logs:
+            heard = [notes.read(line) for line in log.new_lines()]
+            if log is self._trainer_logs[0] or not self._errors:  # every rank may fail alike
+                self._errors += [text for level, text in heard if level == "ERROR"]
+            for level, text in heard:
+                if level in ("INFO", "WARNING"):
+                    self._say(text if level == "INFO" else f"Warning: {text}")
+                if level and text.startswith(SYNC_ENABLED):  # until then, the file may be an earlier attempt's
+                    self._metrics = Tail(self._records / runfolder.METRICS)
+        for line in self._proxy_log.new_lines():
             # That our own replicas are still starting is no news.
             if " WARNING " in line and (self._step or "is not in use" not in line or not self._has_a_replica()):
                 self._say("Warning: " + line.partition(" WARNING ")[2])
-        self._proxy_lines = len(lines)
 
 
 @contextlib.contextmanager
@@ -97,10 +123,10 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
             ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)
         except ValueError as error:
             raise InputError(f"replica_urls, replica_token_env: {error}") from None
-    prepare(recipe, out, say)
-    with _only_user_of(out), tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors:
+    with lock.only_user_of(out), tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors:
+        prepare_locked(recipe, out, say, start_over=True)
         folders = Folders(out, out, Path(mirrors), begin_attempt(out, say))
-        with start_processes(recipe, folders, vllm, say) as running:
+        with start_processes(recipe, folders, vllm, say) as running, lock.on_stop_request(out, running.stop):
             yield running
 
 
@@ -115,28 +141,11 @@ def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> I
 
 def launcher_of(out: Path) -> int | None:
     """The process id of the launcher that is using this folder, if one is."""
-    with contextlib.suppress(FileNotFoundError), (out / LOCK).open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            host, _, pid = lock.read().partition(" ")
-            return int(pid) if host == socket.gethostname() else None  # the folder may be a shared one
-    return None
+    holder = lock.holder(out)
+    return holder.pid if holder and holder.is_here else None
 
 
 def progress_line(row: dict[str, Any], steps: int) -> str:
     figures = {"reward": "reward", "staleness": "sample/staleness_mean", "seconds": "perf/step_s"}
     shown = "".join(f"  {label} {row[key]:.2f}" for label, key in figures.items() if row.get(key) is not None)
     return f"step {row['step']:>{len(str(steps))}}/{steps}{shown}"
-
-
-@contextlib.contextmanager
-def _only_user_of(out: Path) -> Iterator[None]:
-    with (out / LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another run is using {out}.") from None
-        lock.truncate(0)
-        print(socket.gethostname(), os.getpid(), file=lock, flush=True)
-        yield

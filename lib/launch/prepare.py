@@ -1,5 +1,6 @@
 """Everything that can fail before a process or a Job starts, and the first files of the run folder."""
 
+import hashlib
 import os
 import platform
 import random
@@ -13,7 +14,8 @@ from .. import runfolder
 from ..errors import InputError
 from ..recipe import Recipe
 from ..task.data import save_problems
-from .task import Say, load_task
+from . import lock
+from .task import Say, load_held_out, load_task
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
 MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it learns
@@ -33,6 +35,8 @@ MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it le
     "stall_s",
     "retry_s",
     "policy_check",
+    "eval_every",
+    "keep_rollouts",
 }
 
 
@@ -42,33 +46,118 @@ def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> 
         raise InputError("\n".join([f"{where} holds a run with another recipe:", *changes, "Choose another --out."]))
 
 
-def prepare(recipe: Recipe, out: Path, say: Say = print) -> dict[str, Any]:
-    """Start a run folder, or check that the one there belongs to this recipe. Returns its run.json."""
-    if (out / runfolder.RUN).exists():
-        run = runfolder.read_run(out)
+def input_digests(recipe: Recipe) -> dict[str, str]:
+    """A digest of each file of the user's that a run is made from, by recipe key. A missing file has none."""
+    sources = {
+        "dataset": recipe.dataset,
+        "eval_dataset": recipe.eval_dataset,
+        "reward": recipe.reward.rpartition(":")[0],
+    }
+    paths = {key: Path(source) for key, source in sources.items() if source not in ("", "toy")}
+    return {key: _digest(path) for key, path in paths.items() if path.exists()}
+
+
+def check_same_inputs(stored: dict[str, Any], new: dict[str, Any], where: object) -> None:
+    """Both are the contents of a run.json. A file that either has no digest of counts as unchanged."""
+    old_digests, new_digests = stored.get("inputs", {}), new.get("inputs", {})
+    for key, digest in new_digests.items():
+        if old_digests.get(key, digest) != digest:
+            source = new["recipe"][key]
+            file = source.rpartition(":")[0] if key == "reward" else source
+            raise InputError(
+                f"{file} has changed since {where} was trained on it. To train on the new {key}, choose another --out; "
+                "to go on with that run, undo the change."
+            )
+
+
+def check_same_run(recipe: Recipe, out: Path) -> None:
+    """Refuse to take the run in `out` for this recipe's, if its settings or the user's files differ."""
+    stored = runfolder.read_run(out)
+    check_same_recipe(stored["recipe"], recipe, out)
+    if "inputs" not in stored and (out / runfolder.REWARD).exists():  # release 0.1 kept no digests
+        stored["inputs"] = {"reward": _digest(out / runfolder.REWARD)}
+    check_same_inputs(stored, {"recipe": recipe.model_dump(), "inputs": input_digests(recipe)}, out)
+
+
+def prepare(recipe: Recipe, out: Path, say: Say = print, *, start_over: bool = False) -> dict[str, Any]:
+    """Start a run folder, or check that the one there belongs to this recipe. Returns its run.json.
+
+    A run that has trained no step takes edited files, and with `start_over` another recipe too.
+    """
+    with lock.only_user_of(out):
+        return prepare_locked(recipe, out, say, start_over=start_over)
+
+
+def prepare_locked(recipe: Recipe, out: Path, say: Say, *, start_over: bool) -> dict[str, Any]:
+    """`prepare`, for a caller that holds the folder's lock."""
+    if not (out / runfolder.RUN).exists():
+        return _fill(recipe, out, [], say)
+    run = runfolder.read_run(out)
+    if not start_over:
         check_same_recipe(run["recipe"], recipe, out)
-        if Recipe(**run["recipe"]) != recipe:
-            run["recipe"] = recipe.model_dump()
-            runfolder.write_json(out / runfolder.RUN, run)
-        return run
-    if out.exists() and (not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())):
-        raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")
+    trained = _has_trained(out)
+    try:
+        check_same_run(recipe, out)
+    except InputError:
+        if trained:
+            raise
+        say(f"{out} has trained no step, so it takes your changes.")
+        return _fill(recipe, out, run["attempts"], say)
+    if not trained and (out / runfolder.STAGING).exists():  # the last `_fill` was cut short
+        return _fill(recipe, out, run["attempts"], say)
+    if Recipe(**run["recipe"]) != recipe:
+        run["recipe"] = recipe.model_dump()
+        runfolder.write_json(out / runfolder.RUN, run)
+    return run
+
+
+def _has_trained(out: Path) -> bool:
+    logged = any(runfolder.each_row(out / runfolder.METRICS))
+    return logged or bool(runfolder.last_checkpoint(out)) or (out / runfolder.FINAL).exists()
+
+
+def _fill(recipe: Recipe, out: Path, attempts: list[Any], say: Say) -> dict[str, Any]:
+    """Check the task and write its files. They are staged, so that a full disk leaves nothing half done."""
+    run = {"format": runfolder.FORMAT, "recipe": recipe.model_dump(), "inputs": input_digests(recipe)}
     task = load_task(recipe, say)
     random.Random(recipe.seed).shuffle(task.problems)  # TRL reads its data set in order
+    sets = {runfolder.PROBLEMS: task.problems}
+    run["problems"] = {"kept": len(task.problems), "too_long": task.too_long}
+    if recipe.eval_dataset:
+        held_out, shared = load_held_out(recipe, task.problems, say)
+        sets[runfolder.EVAL_PROBLEMS] = held_out.problems
+        run["held_out"] = {"kept": len(held_out.problems), "too_long": held_out.too_long, "also_in_training": shared}
+    run |= environment() | {"attempts": attempts}
 
-    out.mkdir(parents=True, exist_ok=True)
-    save_problems(task.problems, out / runfolder.PROBLEMS)
-    if recipe.reward != "boxed":
-        shutil.copyfile(recipe.reward.rpartition(":")[0], out / runfolder.REWARD)
-    run = {
-        "format": runfolder.FORMAT,
-        "recipe": recipe.model_dump(),
-        "problems": {"kept": len(task.problems), "too_long": task.too_long},
-        **environment(),
-        "attempts": [],
-    }
-    runfolder.write_json(out / runfolder.RUN, run)
+    staging = out / runfolder.STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    with runfolder.writing(out):
+        for name, problems in sets.items():
+            save_problems(problems, staging / name)
+        if recipe.reward != "boxed":
+            shutil.copyfile(recipe.reward.rpartition(":")[0], staging / runfolder.REWARD)
+        runfolder.write_json(staging / runfolder.RUN, run)
+    for name in (runfolder.EVAL, runfolder.EVAL_ROLLOUTS):  # of step 0, with the old task
+        (out / name).unlink(missing_ok=True)
+    shutil.rmtree(out / runfolder.BEST, ignore_errors=True)
+    for name in (runfolder.PROBLEMS, runfolder.EVAL_PROBLEMS, runfolder.REWARD, runfolder.RUN):
+        if (staging / name).exists():
+            (staging / name).replace(out / name)
+        else:
+            (out / name).unlink(missing_ok=True)
+    staging.rmdir()
     return run
+
+
+def _digest(path: Path) -> str:
+    """Of a file, or of the files in a folder."""
+    digest = hashlib.sha256()
+    inside = [file for file in sorted(path.rglob("[!.]*")) if file.is_file()]
+    for file in inside if path.is_dir() else [path]:
+        with file.open("rb") as content:
+            hashlib.file_digest(content, lambda: digest)
+    return digest.hexdigest()
 
 
 def begin_attempt(out: Path, say: Say) -> Path | None:

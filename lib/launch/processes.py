@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
+from ..errors import ending
 from .services import PACKAGE, Service
 
 LOG_LINES_SHOWN = 30
@@ -24,6 +25,21 @@ def free_ports() -> Iterator[int]:
         if port not in given:
             given.add(port)
             yield port
+
+
+class Tail:
+    """Reads a growing file once through."""
+
+    def __init__(self, path: Path, start: int = 0) -> None:
+        self._path, self._position = path, start
+
+    def new_lines(self) -> list[str]:
+        """The whole lines that have been added since the last call."""
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            whole, end, _unfinished = file.read().rpartition(b"\n")
+        self._position += len(whole + end)
+        return whole.decode(errors="replace").split("\n") if end else []
 
 
 class Processes:
@@ -54,7 +70,7 @@ class Processes:
             self._log_start[service.name] = log.tell()
             process = subprocess.Popen(
                 service.command,
-                env=_inherited() | self._secrets | service.env,
+                env=child_environment() | self._secrets | service.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -74,6 +90,12 @@ class Processes:
         process.wait()
         print(f"-{process.pid}", file=self._reaper.stdin, flush=True)
 
+    def terminate_all(self) -> None:
+        """Safe from any thread. The owner still finds them in `collect_ended`."""
+        for process in list(self.running.values()):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGTERM)
+
     def collect_ended(self) -> dict[str, int]:
         """The services that have ended by themselves since the last call, with their exit codes."""
         ended = {name: code for name, process in self.running.items() if (code := process.poll()) is not None}
@@ -87,13 +109,16 @@ class Processes:
             log.seek(self._log_start[name])
             return log.read().decode(errors="replace")
 
+    def tail(self, name: str) -> "Tail":
+        """Follows what the service writes, from its last start on."""
+        return Tail(self.logs / f"{name}.log", self._log_start[name])
+
     def obituary(self, name: str, code: int) -> str:
-        how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
         tail = "\n".join(f"  | {line}" for line in self.log(name).splitlines()[-LOG_LINES_SHOWN:])
-        return f"{name} {how}. The end of {self.logs / name}.log:\n{tail}"
+        return f"{name} {ending(code)}. The end of {self.logs / name}.log:\n{tail}"
 
 
-def _inherited() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     env = os.environ | {"PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false", "TRL_EXPERIMENTAL_SILENCE": "1"}
     env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
     env.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's usage ping would be a toy run's only use of the network

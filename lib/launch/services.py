@@ -62,7 +62,7 @@ def module(name: str) -> list[str]:
 
 def replica_flags(recipe: Recipe, index: int) -> list[str]:
     """What every replica is started with, whatever the engine and wherever it runs."""
-    slots = slots_needed(recipe.max_staleness)
+    slots = slots_needed(_versions_behind(recipe))
     return flags(
         max_model_len=recipe.context,
         logprobs_mode="processed_logprobs",
@@ -128,7 +128,7 @@ def proxy_service(
         stall_s=recipe.stall_s,
         no_policy_check=not recipe.policy_check,
         model=recipe.model,
-        max_staleness=recipe.max_staleness,
+        max_staleness=_versions_behind(recipe),
         rank=recipe.rank,
         records=records,
     )
@@ -160,6 +160,11 @@ def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vll
         urls, token_env = [str(service.url) for service in replicas if service.role == "gateway"], TOKEN_ENV
     proxy = proxy_service(recipe, urls, token_env, folders.records, next(ports), folders.replicas_file)
     return [*replicas, proxy, *trainer_services(recipe, folders, proxy.url, ports)]
+
+
+def _versions_behind(recipe: Recipe) -> int:
+    """How many adapters beside the newest may be in use. One under evaluation needs a slot, as an old version does."""
+    return recipe.max_staleness + bool(recipe.eval_dataset)
 
 
 def _url(port: int) -> str:

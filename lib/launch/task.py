@@ -1,70 +1,68 @@
 """A recipe's task: its problems, tokenizer and reward, each checked before anything starts."""
 
-import ast
-import importlib.util
-import math
-import re
-import sys
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import runfolder
 from ..errors import InputError
-from ..recipe import Recipe
+from ..recipe import Recipe, suggestion
 from ..task.data import Problem, load_problems, prompt_ids, save_problems, that_fit
-from ..task.reward import BoxedReward, score
-from ..task.user_reward import FileReward
-from .jobs.specs import IN_THE_IMAGE, requirements
-from .services import PACKAGE
+from ..task.layers import adaptable_layers
+from ..task.replies import load_tokenizer
+from ..task.reward import doubtful_answers
+from ..task.user_reward import reward_of
+from .reward_check import RewardTrial
 
 Say = Callable[[str], object]
 
 
 class Task(NamedTuple):
+    """The problems that fit the context, how many did not, and the reward."""
+
     problems: list[Problem]
     too_long: int
     reward: Callable[..., Any]
 
 
 def load_task(recipe: Recipe, say: Say = print) -> Task:
-    own_reward = recipe.reward != "boxed"
-    columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix"})
-    problems = load_problems(recipe.dataset_source, recipe.split, own_reward=own_reward, **columns)
-    tokenizer = _tokenizer(recipe)
+    problems = _read(recipe, say)
+    tokenizer, stops = _tokenizer(recipe)
+    if recipe.target_modules != ["all-linear"]:
+        _check_target_modules(recipe)
     kept = that_fit(problems, tokenizer, recipe.context, recipe.max_tokens)
-    reward: Callable[..., Any] = BoxedReward(recipe.max_tokens, tokenizer.eos_token_id)
-    if own_reward:
-        path, _, name = recipe.reward.rpartition(":")
-        reward = FileReward(path, name)
-        try:
-            _check_imports(Path(path), recipe)
-            _try_reward(reward, kept, tokenizer)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"reward={recipe.reward} failed on a sample: {type(error).__name__}: {error}") from error
-    elif "box" not in tokenizer.decode(prompt_ids(tokenizer, kept[0])).lower():
-        say("Warning: the reward wants the answer in \\boxed{}, and no prompt asks for that. See prompt_suffix.")
+    if recipe.reward == "boxed":
+        _check_answers(kept, tokenizer, say)
+    else:
+        RewardTrial(recipe, kept, tokenizer, stops, say).of_own_file()
     say(f"{len(kept):,} problems; {len(problems) - len(kept):,} left out as too long for the context.")
-    return Task(kept, len(problems) - len(kept), reward)
+    return Task(kept, len(problems) - len(kept), reward_of(recipe, stops))
+
+
+def load_held_out(recipe: Recipe, training: list[Problem], say: Say = print) -> tuple[Task, int]:
+    """The task of `eval_dataset`, and how many of its problems are among those for training too."""
+    try:
+        task = load_task(recipe.held_out, lambda text: say(f"Held out: {text}"))
+    except InputError as error:
+        raise InputError(f"eval_dataset: {error}") from error
+    trained_on = set(map(_question, training))
+    shared = [question for question in map(_question, task.problems) if question in trained_on]
+    if shared:
+        say(
+            f"Warning: {len(shared):,} of the {len(task.problems):,} held-out problems are in the training set too, "
+            f"so the score will flatter the adapter. One is {shared[0][:80]!r}."
+        )
+    return task, len(shared)
 
 
 def check_prepared(out: Path, say: Say = print) -> None:
     """Load a run folder's tokenizer, model configuration and problems, and call its reward, as the trainer will."""
     recipe = Recipe(**runfolder.read_run(out)["recipe"])
-    if (out / runfolder.MODEL).is_dir():
-        recipe = recipe.model_copy(update={"model": str(out / runfolder.MODEL)})
-    tokenizer = _tokenizer(recipe)
+    tokenizer, stops = _tokenizer(recipe.model_copy(update={"model": recipe.model_in(out)}))
     say(f"tokenizer and model configuration: {type(tokenizer).__name__}, {len(tokenizer):,} tokens")
     problems = runfolder.read_rows(out / runfolder.PROBLEMS)
     say(f"problems: {len(problems):,}")
-    reward: Any = BoxedReward(recipe.max_tokens, tokenizer.eos_token_id)
-    if recipe.reward != "boxed":
-        reward = FileReward(str(out / runfolder.REWARD), recipe.reward.rpartition(":")[2])
-    try:
-        _try_reward(reward, problems, tokenizer)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"reward={recipe.reward} failed on a sample: {type(error).__name__}: {error}") from error
+    RewardTrial(recipe, problems, tokenizer, stops, say).as_in_training(out.resolve())
     say(f"reward: {recipe.reward}")
 
 
@@ -104,51 +102,51 @@ def filter_problems(
     return rates
 
 
-def _tokenizer(recipe: Recipe) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
+def _read(recipe: Recipe, say: Say) -> list[Problem]:
+    columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix"})
+    return load_problems(recipe.dataset_source, recipe.split, own_reward=recipe.reward != "boxed", **columns)
+
+
+def _tokenizer(recipe: Recipe) -> tuple[Any, tuple[int, ...]]:
+    from transformers import AutoConfig
 
     try:
         config = AutoConfig.from_pretrained(recipe.model_source)
-        tokenizer = AutoTokenizer.from_pretrained(recipe.model_source)
+        tokenizer, stops = load_tokenizer(recipe.model_source)
     except (OSError, ValueError) as error:
         raise InputError(f"model={recipe.model} is neither a model folder nor a Hub model in reach: {error}") from error
     if not tokenizer.chat_template:
         raise InputError(f"model={recipe.model} has no chat template, which TRL's rollout worker needs.")
-    if recipe.context > (limit := getattr(config, "max_position_embeddings", recipe.context)):
+    if recipe.context > (limit := getattr(config.get_text_config(), "max_position_embeddings", recipe.context)):
         raise InputError(f"context={recipe.context} is more than the {limit} positions of {recipe.model}.")
     if recipe.fast_step:
         from ..train.fast_step import MODEL_TYPES
 
         if config.model_type not in MODEL_TYPES:
             raise InputError(f"fast_step knows {', '.join(MODEL_TYPES)}, and {recipe.model} is a {config.model_type}.")
-    return tokenizer
+    return tokenizer, stops
 
 
-def _try_reward(reward: FileReward, problems: list[Problem], tokenizer: Any) -> None:
-    for problem in problems[:: max(1, len(problems) // 4)][:4]:
-        gold = problem.get("answer", "1")
-        texts = [f"\\boxed{{{gold}}}", gold, "I do not know.", ""]  # a model may well answer with any of these
-        ids = [[*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id] for text in texts]
-        values = score(reward, problem, texts, ids)
-        numbers = isinstance(values, list | tuple) or hasattr(values, "tolist")
-        if not numbers or len(values) != len(texts) or any(v is not None and not math.isfinite(v) for v in values):
-            raise ValueError(f"it must return one number for each of {len(texts)} completions, not {values!r:.200}")
+def _check_target_modules(recipe: Recipe) -> None:
+    """PEFT is content if any one of the names matches."""
+    layers = adaptable_layers(recipe.model_source)
+    kinds = sorted({layer.rpartition(".")[2] for layer in layers})
+    for name in recipe.target_modules:
+        if not any(f".{layer}".endswith(f".{name}") for layer in layers):
+            raise InputError(
+                f"target_modules: {recipe.model} has no linear layer {name!r}.{suggestion(name, kinds)} "
+                f"It has {', '.join(kinds)}."
+            )
 
 
-def _check_imports(path: Path, recipe: Recipe) -> None:
-    """The file travels alone, so what it imports must be installed where it runs."""
-    nodes = list(ast.walk(ast.parse(path.read_bytes(), path.name)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    on_jobs = {_project(line) for line in [*IN_THE_IMAGE, *requirements(recipe).splitlines()]}
-    for top in sorted({name.partition(".")[0] for name in names} - {*sys.stdlib_module_names, PACKAGE.split(".")[0]}):
-        if not top or path.with_name(top).joinpath("__init__.py").exists() or path.with_name(f"{top}.py").exists():
-            raise ImportError(f"it imports its neighbour {top or '.'}, but only this one file is copied")
-        if recipe.backend == "jobs" and importlib.util.find_spec(top):
-            projects = metadata.packages_distributions().get(top, [top])
-            if not on_jobs & set(map(_project, projects)):
-                raise ImportError(f"the trainer Job may lack {top}. Add it: --set pip_packages={projects[0]}")
+def _check_answers(problems: list[Problem], tokenizer: Any, say: Say) -> None:
+    if "box" not in tokenizer.decode(prompt_ids(tokenizer, problems[0])).lower():
+        say("Warning: the reward wants the answer in \\boxed{}, and no prompt asks for that. See prompt_suffix.")
+    for doubt in doubtful_answers(problem["answer"] for problem in problems):
+        say(f"Warning: {doubt}")
 
 
-def _project(requirement: str) -> str:
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+def _question(problem: Problem) -> str:
+    """What makes two problems the same, whatever their spacing, letter case or system prompt."""
+    said = [str(message["content"]) for message in problem["prompt"] if message["role"] != "system"]
+    return " ".join(" ".join(said).casefold().split())

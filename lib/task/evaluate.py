@@ -9,10 +9,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .data import Problem, prompt_ids
+from .replies import reply_text, stop_tokens, until_stop
 from .reward import BoxedReward, score
+from .scores import Try
 
 
 class Answer(NamedTuple):
+    """A reply, and whether it solved its problem."""
+
     text: str
     correct: bool
 
@@ -45,25 +49,47 @@ def sample_answers(
     reward: Callable[..., Any] | None = None,
 ) -> list[list[Answer]]:
     """For each problem, `samples` answers. One is correct if the reward, by default the boxed one, is at least 0.5."""
+    sizes = {"samples": samples, "max_tokens": max_tokens, "batch_size": batch_size}
+    groups = sample_tries(policy, tokenizer, problems, seed=seed, temperature=temperature, reward=reward, **sizes)
+    return [[Answer(one.completion, one.solved) for one in group] for group in groups]
+
+
+def sample_tries(
+    policy: Any,
+    tokenizer: Any,
+    problems: Sequence[Problem],
+    *,
+    samples: int = 1,
+    max_tokens: int = 48,
+    seed: int = 0,
+    batch_size: int = 256,
+    temperature: float = 1.0,
+    reward: Callable[..., Any] | None = None,
+) -> list[list[Try]]:
+    """`sample_answers`, with all that `scores.summarise` needs. A temperature of 0 is greedy."""
     torch.manual_seed(seed)
-    reward = reward or BoxedReward(max_tokens, tokenizer.eos_token_id)
+    stops = stop_tokens(tokenizer, policy.generation_config)
+    reward = reward or BoxedReward(max_tokens, stops)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # As the replicas sample, whatever the model's own defaults are.
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    ending = {"max_new_tokens": max_tokens, "eos_token_id": list(stops), "pad_token_id": stops[0]}
+    settings = {"do_sample": False, "repetition_penalty": 1.0} | sampling | ending
     prompts = [ids for problem in problems for ids in [prompt_ids(tokenizer, problem)] * samples]
     replies = []
     for start in range(0, len(prompts), batch_size):
         batch = {"input_ids": prompts[start : start + batch_size]}
         batch = tokenizer.pad(batch, padding_side="left", return_tensors="pt").to(policy.device)
-        output = policy.generate(**batch, max_new_tokens=max_tokens, pad_token_id=tokenizer.eos_token_id, **sampling)
-        for ids in output[:, batch["input_ids"].shape[1] :].tolist():
-            replies.append(ids[: ids.index(tokenizer.eos_token_id) + 1] if tokenizer.eos_token_id in ids else ids)
+        output = policy.generate(**batch, **settings)
+        replies += [until_stop(ids, stops) for ids in output[:, batch["input_ids"].shape[1] :].tolist()]
     groups = []
     for number, problem in enumerate(problems):
         group = replies[number * samples : (number + 1) * samples]
-        texts = tokenizer.batch_decode(group, skip_special_tokens=True)
-        rewards = score(reward, problem, texts, group)
-        groups.append([Answer(text, bool((value or 0) >= 0.5)) for text, value in zip(texts, rewards, strict=True)])
+        texts = [reply_text(tokenizer, ids, stops) for ids in group]
+        graded = zip(texts, score(reward, problem, texts, group), group, strict=True)
+        groups.append(
+            [Try(text, value, len(ids), "stop" if ids[-1] in stops else "length") for text, value, ids in graded]
+        )
     return groups
 
 

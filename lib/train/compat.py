@@ -1,48 +1,28 @@
 """What TRL 1.14.2's async trainer needs to run on a laptop. Call `patch_trl` before building the trainer."""
 
-import multiprocessing.queues
+import functools
+from collections.abc import Collection
 from typing import Any
 
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
 from trl.experimental.async_grpo import async_rollout_worker as worker_module
+from trl.experimental.async_grpo.vllm_client import VLLMClient
 from trl.trainer.utils import create_model_from_path
 
-
-class CountingQueue(multiprocessing.queues.Queue):
-    """A queue that counts its own items. The standard `qsize` raises on macOS, and TRL calls it for every sample."""
-
-    def __init__(self, maxsize: int, ctx: Any) -> None:
-        super().__init__(maxsize, ctx=ctx)
-        self._count = ctx.Value("i", 0)
-
-    def __getstate__(self) -> Any:
-        return super().__getstate__(), self._count
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state[0])
-        self._count = state[1]
-
-    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        super().put(obj, block, timeout)
-        self._add(1)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        item = super().get(block, timeout)
-        self._add(-1)
-        return item
-
-    def qsize(self) -> int:
-        return max(0, self._count.value)  # a get can be counted before its put
-
-    def _add(self, change: int) -> None:
-        with self._count.get_lock():
-            self._count.value += change
+from .worker_process import CountingQueue
 
 
 class RolloutWorker(worker_module.AsyncRolloutWorker):
+    """TRL's worker, with a queue that works on macOS, a quick end, and a death that is noticed."""
+
     def __init__(self, *, queue_maxsize: int = 0, **options: Any) -> None:
         super().__init__(queue_maxsize=queue_maxsize, **options)
         self.rollout_buffer = CountingQueue(queue_maxsize, self._mp_ctx)
+
+    def check_health(self, stale_after_s: float) -> None:
+        super().check_health(stale_after_s)
+        if self._process is not None and not self._process.is_alive():
+            raise RuntimeError(f"The rollout worker has died, with exit code {self._process.exitcode}.")
 
     def stop(self) -> None:
         # Asked nicely, the worker waits 15 s to hand over samples that nobody will read.
@@ -50,6 +30,12 @@ class RolloutWorker(worker_module.AsyncRolloutWorker):
             self._process.kill()
             self._process.join()
         self._process: Any = None
+
+
+class Client(VLLMClient):
+    """TRL's client, which asks only every 2 s whether the server is up."""
+
+    wait_for_server_ready = functools.partialmethod(VLLMClient.wait_for_server_ready, poll_interval_s=0.25)
 
 
 def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> None:
@@ -65,6 +51,7 @@ def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> No
 
     trainer_module.create_model_from_path = create_model
     trainer_module.AsyncRolloutWorker = RolloutWorker
+    trainer_module.VLLMClient = Client
     worker_module.is_vllm_available = lambda: True  # the worker only ever speaks HTTP
 
 
@@ -81,15 +68,16 @@ def save_adapter(trainer: Any, folder: str) -> None:
     trainer_module.save_lora_adapter(model, trainer.accelerator, model.active_adapters[0], folder)
 
 
-def plain_responses(tokenizer: Any) -> Any:
+def plain_responses(tokenizer: Any, stops: Collection[int] = ()) -> Any:
     """Tell TRL that a reply is all text. It knows few chat templates, and neither Qwen2.5-Math's nor the toy's."""
     turn = [{"role": "user", "content": "?"}]
     closed, opened = (
         tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=g) for g in (False, True)
     )
+    endings = [tokenizer.eos_token, *(tokenizer.decode([token]) for token in stops)]
     tokenizer.response_template = {
         "defaults": {"role": "assistant"},
         "start_anchor": opened.removeprefix(closed) or closed.rpartition("?")[2],
-        "fields": {"content": {"close": tokenizer.eos_token, "content": "text"}},
+        "fields": {"content": {"close": endings, "content": "text"}},
     }
     return tokenizer

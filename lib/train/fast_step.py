@@ -3,6 +3,7 @@
 Their speed on a GPU is unmeasured. tests/benchmarks/step.py measures it.
 """
 
+import functools
 import sys
 import types
 from typing import Any
@@ -82,7 +83,13 @@ def speed_up(model: Any, temperature: float, *, backend: str = "inductor") -> No
     before, after, score = compiled(_before_attention), compiled(_after_attention), compiled(_score)
     source = sys.modules[type(causal.model.layers[0].self_attn).__module__]
 
-    def layer_forward(
+    def layer_forward(layer: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
+        # transformers checkpoints inside the class's `forward`, which this replaces.
+        if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+            return layer._gradient_checkpointing_func(functools.partial(halves, layer, **options), hidden)
+        return halves(layer, hidden, **options)
+
+    def halves(
         layer: Any, hidden: torch.Tensor, attention_mask: Any, position_embeddings: Any, **options: Any
     ) -> torch.Tensor:
         attention = layer.self_attn

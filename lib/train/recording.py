@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -25,14 +26,16 @@ def rewind_metrics(path: Path, checkpoint: Path | None) -> None:
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, metrics: Path) -> None:
-        self._metrics = metrics
+    """With the `trainer`, a checkpoint also records the right place in the data. `keep` is 0 to keep them all."""
+
+    def __init__(self, metrics: Path, trainer: Any = None, keep: int = 0) -> None:
+        self._metrics, self._trainer, self._keep = metrics, trainer, keep
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         entry = state.log_history[-1]
         if state.is_world_process_zero and "loss" in entry:  # not the closing summary
             entry["time"] = round(time.time(), 3)
-            with self._metrics.open("a") as file:
+            with runfolder.writing(self._metrics), self._metrics.open("a") as file:
                 file.write(_line(entry))
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -45,4 +48,15 @@ class Recorder(TrainerCallback):
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # every rank writes files of its own
         if state.is_world_process_zero:
+            if self._trainer:
+                self._note_next_prompt(folder / "rollout_state.json")
             runfolder.seal(folder)
+            # Not transformers' own limit, which would delete the last sealed checkpoint before this one is.
+            for old in runfolder.checkpoints(folder.parent)[: -self._keep] if self._keep else []:
+                shutil.rmtree(old)
+
+    def _note_next_prompt(self, file: Path) -> None:
+        """TRL resumes at the first group it has not trained on. One dropped as stale would pin that for good."""
+        first = self._trainer.rollout_worker._loop_kwargs["dataset_start_index"]
+        following = first + max(self._trainer._trained_groups) + 1
+        runfolder.write_json(file, json.loads(file.read_text()) | {"prompt_index": following})

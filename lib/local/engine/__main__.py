@@ -5,8 +5,11 @@ from dataclasses import MISSING, fields
 
 import uvloop
 
-from .core import Engine, EngineConfig
-from .server import serve
+from ...imports import uncollected
+
+with uncollected():
+    from .core import Engine, EngineConfig
+    from .server import serve
 
 ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details")
 

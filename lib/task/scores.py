@@ -1,0 +1,60 @@
+"""The figures of an evaluation, from each problem's tries."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from ..errors import RunError
+
+SOLVED = 0.5  # a reward of this much or more
+
+
+class Try(NamedTuple):
+    """One reply to one problem. `reward` is None if the reward could not score it."""
+
+    completion: str
+    reward: float | None
+    tokens: int
+    finish_reason: str
+    replica: int | None = None
+
+    @property
+    def solved(self) -> bool:
+        return (self.reward or 0) >= SOLVED
+
+
+def pass_at_k(tries: int, solved: int, k: int) -> float:
+    """The chance that k fresh tries hold a right one. Unbiased (Chen et al., 2021), unlike 1 - (1 - rate)^k."""
+    return 1 - math.comb(tries - solved, k) / math.comb(tries, k)
+
+
+def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
+    """A row of eval.jsonl. The standard error is over problems, since tries at one problem are not independent."""
+    scored = [[one.reward for one in group if one.reward is not None] for group in groups]
+    means = [fmean(rewards) for rewards in scored if rewards]
+    if not means:
+        raise RunError("The reward returned None for every held-out reply.")
+    samples = len(groups[0])
+    solved = [sum(one.solved for one in group) for group in groups]
+    sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
+    tries = [one for group in groups for one in group]
+    return {
+        "reward": fmean(means),
+        "reward_se": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in solved) for k in sizes},
+        "length": fmean(one.tokens for one in tries),
+        "cut_off": fmean(one.finish_reason == "length" for one in tries),
+        "unscored": fmean(one.reward is None for one in tries),
+        "problems": len(groups),
+        "samples": samples,
+    }
+
+
+def describe(row: dict[str, Any]) -> str:
+    error = "" if row["reward_se"] is None else f" ± {row['reward_se']:.3f}"
+    most = f"pass@{row['samples']}"
+    return (
+        f"reward {row['reward']:.3f}{error}  {most} {row[most]:.3f}  "
+        f"{row['length']:.0f} tokens, {row['cut_off']:.0%} cut off"
+    )

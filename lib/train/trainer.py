@@ -1,0 +1,153 @@
+"""A recipe as an ordinary AsyncGRPOTrainer, which knows of other machines only a folder and a URL."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback, set_seed
+from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer
+
+from .. import notes, runfolder
+from ..errors import RunError
+from ..recipe import Recipe
+from ..task.evaluator import Evaluator, snapshot_folder
+from ..task.layers import text_model_name
+from ..task.replies import load_tokenizer
+from ..task.user_reward import reward_of
+from . import compat, recording
+from .background import publish_in_background
+from .fast_step import skip_zero_advantages, speed_up
+from .guards import FiniteWeights, NoSignal
+from .replica_kl import ReplicaKl
+from .rollouts import watched
+from .samples import TrainedSamples
+from .worker_process import WorkerProcess
+
+log = logging.getLogger(__name__)
+
+
+def server_timeout(recipe: Recipe) -> int:
+    return recipe.scheduling_timeout_s + 900  # a replica may be queued, and then takes minutes
+
+
+def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOConfig:
+    return AsyncGRPOConfig(
+        output_dir=str(out),  # adapters are published under it, so the replicas must see it
+        vllm_server_base_url=server,
+        vllm_server_timeout=server_timeout(recipe),
+        ddp_timeout=recipe.scheduling_timeout_s + 1800,  # the other ranks wait while the first one does
+        max_steps=recipe.steps,
+        seed=recipe.seed,
+        learning_rate=recipe.learning_rate,
+        adam_beta2=recipe.adam_beta2,
+        num_generations=recipe.group_size,
+        temperature=recipe.temperature,
+        max_completion_length=recipe.max_tokens,
+        per_device_train_batch_size=recipe.micro_batch,
+        gradient_accumulation_steps=recipe.accumulation,
+        token_budget=recipe.token_budget,
+        activation_checkpointing=recipe.gradient_checkpointing,
+        max_inflight_tasks=recipe.in_flight,
+        queue_maxsize=recipe.queue_size,
+        max_staleness=recipe.max_staleness,
+        weight_sync_steps=recipe.sync_every,
+        save_steps=recipe.checkpoint_every,
+        use_cpu=not gpu,
+        bf16=gpu,
+        report_to="trackio" if recipe.trackio else "none",
+        project="lorasync",
+        run_name=out.name,
+        trackio_space_id=None if recipe.trackio in ("", "local") else recipe.trackio,
+        trackio_static_space_id=False,
+        hub_private_repo=True,
+        disable_tqdm=True,
+    )
+
+
+def lora_config(recipe: Recipe, exclude: str | None = None) -> LoraConfig:
+    targets = "all-linear" if recipe.target_modules == ["all-linear"] else recipe.target_modules
+    return LoraConfig(
+        r=recipe.rank, lora_alpha=recipe.alpha, target_modules=targets, exclude_modules=exclude, task_type="CAUSAL_LM"
+    )
+
+
+def not_adapted(model: str, resume: Path | None = None) -> str | None:
+    """A pattern for all that lies outside the text model. A vision tower gets no gradient from text."""
+    if resume:  # its optimiser fits only the layers that it was made with
+        return json.loads((resume / "adapter_config.json").read_text()).get("exclude_modules")
+    name = text_model_name(model)
+    return rf"(?!{re.escape(name)}\.).*" if name else None
+
+
+def build_trainer(out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None) -> Any:
+    """Call it on every rank. The first one has the `worker`."""
+    run = runfolder.read_run(out)
+    recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
+    model = recipe.model_in(out)
+
+    # On Jobs it is accelerate's configuration that asks for GPUs.
+    sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    gpu = sharded or (recipe.backend == "local" and recipe.device == "cuda")
+    if gpu:
+        torch.cuda.init()  # fail now, and never train on a rented machine's CPU
+    args = grpo_config(recipe, out, server, gpu)
+    tokenizer, stops = load_tokenizer(model)
+    adapter = lora_config(recipe, not_adapted(model, resume))
+
+    compat.patch_trl(attention=None if gpu else "sdpa", untie_head=sharded)
+    async_grpo_trainer.AsyncRolloutWorker = watched(worker, stops)
+    set_seed(recipe.seed)  # TRL draws the adapter before it seeds
+    trainer = AsyncGRPOTrainer(
+        model=model,
+        args=args,
+        peft_config=adapter,
+        train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS)),
+        reward_funcs=reward_of(recipe, stops, out),
+        processing_class=compat.plain_responses(tokenizer, stops),
+        callbacks=[FiniteWeights(), NoSignal()],
+    )
+    if not trainer._lora_sync:
+        raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
+    if worker:
+        log.info("%s.", notes.SYNC_ENABLED)
+
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(recording.Recorder(records / runfolder.METRICS, trainer, recipe.keep_checkpoints))
+    ReplicaKl(trainer, TrainedSamples(trainer, records / runfolder.ROLLOUTS, recipe.keep_rollouts))
+    if attempt > 1:  # a replica, or its mount, may still hold the last attempt's later versions
+        compat.name_adapters(trainer, f"trl-policy-a{attempt}")
+    if recipe.sync == "background":
+        publish_in_background(trainer, finish=False)  # the replicas end with the run
+    if recipe.fast_step:
+        speed_up(trainer.model, recipe.temperature)
+    if recipe.skip_zero_advantages:
+        skip_zero_advantages(trainer)
+    return trainer
+
+
+class Snapshots(TrainerCallback):
+    """Hands the adapter to the evaluator at step 0, every `every` steps and at the end. Add it on every rank."""
+
+    def __init__(self, trainer: Any, evaluator: Evaluator | None, every: int, attempt: int) -> None:
+        self._trainer, self._evaluator, self._every, self._attempt = trainer, evaluator, every, attempt
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == 0:
+            self._take(0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step = state.global_step
+        if step == state.max_steps or (self._every and step % self._every == 0):
+            self._take(step)
+
+    def _take(self, step: int) -> None:
+        folder = snapshot_folder(Path(self._trainer.args.output_dir), step, self._attempt)
+        compat.save_adapter(self._trainer, str(folder))
+        if self._evaluator:
+            self._evaluator.submit(folder)
