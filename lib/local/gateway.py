@@ -28,13 +28,15 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     reset       close the connection and do not forward
     lose_reply  forward, then close the connection
     hang        hold the request until the fault is removed
+    cut         forward, but answer with `status` if no reply has come in `after_s`
     base_model  forward a completion with no model name, so that the base model answers
     """
 
-    kind: Literal["status", "reset", "lose_reply", "hang", "base_model"]
+    kind: Literal["status", "reset", "lose_reply", "hang", "cut", "base_model"]
     path: str = "/"
     times: int | None = None
     status: int = 503
+    after_s: float = 1.0
 
 
 class Gateway:
@@ -85,6 +87,11 @@ class Gateway:
                     body = msgspec.json.encode(load | {"lora_path": str(self.bucket.look(str(load["lora_path"])))})
         except msgspec.DecodeError as error:
             return web.Response(status=400, text=str(error))
+        if fault and kind == "cut":
+            try:
+                return await asyncio.wait_for(self._forward(request, body, lose_reply=False), fault.after_s)
+            except TimeoutError:
+                return web.Response(status=fault.status, text="The Job took too long to answer.")
         return await self._forward(request, body, lose_reply=kind == "lose_reply")
 
     def _fault_for(self, path: str) -> Fault | None:

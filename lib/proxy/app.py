@@ -1,7 +1,8 @@
 """Puts the proxy's parts together, and starts and stops them."""
 
 import asyncio
-from pathlib import Path
+import threading
+from concurrent.futures import Future
 from typing import Self
 
 from aiohttp import web
@@ -20,7 +21,14 @@ from .routes import Routes
 
 
 class Proxy:
-    """`async with Proxy(config, port) as proxy:` serves on `proxy.url`, which is always loopback."""
+    """Serves on `proxy.url`, which is always loopback, for as long as the block lasts.
+
+        with Proxy(ProxyConfig(["http://node1:8000", "http://node2:8000"])) as proxy:
+            train(vllm_server_base_url=proxy.url)
+
+    That runs it on a thread, once each replica has been tried, and raises Misconfigured if one has
+    the wrong flags. `async with` runs it on the caller's loop, and waits for nothing.
+    """
 
     def __init__(self, config: ProxyConfig, port: int = 0) -> None:
         if not 0 <= port <= 65_535:  # uvloop would wrap it around
@@ -44,9 +52,10 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
         for url in self.config.replicas:
             self.pool.unseen.add(self._add_replica(url))  # /health waits for these alone
-        if self.config.replicas_file:
-            self.fleet.spawn(self._follow(self.config.replicas_file))
-        self.fleet.spawn(self._flush_records())
+        if path := self.config.replicas_file:
+            roster = Roster(path, self.config, self.fleet)
+            self.fleet.spawn(self.fleet.repeat(self._add_newcomers, self.config.poll_s, roster))
+        self.fleet.spawn(self.fleet.repeat(self._flush, 1.0))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -55,7 +64,33 @@ class Proxy:
         await self._runner.cleanup()
         await self.fleet.close()
         await self._session.close()
-        self.records.flush()
+        await self._flush()
+
+    def __enter__(self) -> Self:
+        started: Future[None] = Future()
+
+        async def serve() -> None:
+            try:
+                async with self:
+                    await self.pool.first_look()
+                    started.set_result(None)
+                    await asyncio.wrap_future(self._stop)
+            except Exception as error:
+                started.set_exception(error)
+
+        self._stop: Future[None] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:  # such as Ctrl-C, which must not leave the port taken
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set_result(None)
+        self._thread.join()
 
     def _assemble(self) -> None:
         config, router, records = self.config, self.router, self.records
@@ -81,15 +116,10 @@ class Proxy:
         self.fleet.spawn(self.pool.watch(replica))
         return replica
 
-    async def _follow(self, replicas_file: Path) -> None:
-        fleet = self.fleet
-        roster = Roster(replicas_file, self.config, lambda text: fleet.event("warning", warning=text))
-        while True:
-            for url in roster.newcomers():
-                fleet.event("joined", self._add_replica(url), url=url)
-            await asyncio.sleep(self.config.poll_s)
+    async def _add_newcomers(self, roster: Roster) -> None:
+        for url in roster.newcomers():
+            self.fleet.event("joined", self._add_replica(url), url=url)
 
-    async def _flush_records(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self.records.flush()
+    async def _flush(self) -> None:
+        self._forwarder.losses.report()
+        self.records.flush()

@@ -125,7 +125,7 @@ def usage(reply: bytes) -> Usage:
         raise Trouble(f"not vLLM's reply ({error})") from error
     # A vLLM that is shutting down answers 200 with what it has so far, and TRL would train on that.
     if any(choice.finish_reason == "abort" for choice in decoded.choices):
-        raise Trouble("it aborted the rollout")
+        raise Trouble("it aborted the rollout", status=200)
     return decoded.usage or Usage()
 
 

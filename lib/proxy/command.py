@@ -24,7 +24,7 @@ TIMINGS = {
     "retry_s": "the wait between two tries of a load",
     "poll_s": "the wait between two health checks",
     "silent_s": "how long health checks may fail before a replica is set aside",
-    "stall_s": "how long a busy replica may produce no token before it is set aside",
+    "stall_s": "how long a busy replica may make no token, loads and pauses apart",
     "pause_lease_s": "how long a pause lasts if the trainer neither loads nor resumes",
 }
 

@@ -11,8 +11,9 @@ from yarl import URL
 
 from ..sync import Broadcast, Replica
 from ..sync.fleet import Fleet
-from ..sync.replica import TRANSPORT_ERRORS, Trouble, describe
+from ..sync.replica import TRANSPORT_ERRORS, Standing, Trouble, describe
 from . import bodies
+from .losses import OPEN_AFTER_S, Losses
 from .records import Records
 from .router import Decision, Router
 from .targets import Target, Targets
@@ -30,6 +31,10 @@ def error_reply(status: int, message: str) -> web.Response:
     return web.json_response({"error": error}, status=status)
 
 
+class _TakenBack(Trouble):
+    """The proxy itself ended the try."""
+
+
 class Forwarder:
     """Sends each rollout to one replica, and to another if that fails. Writes `Replica.rollouts`."""
 
@@ -37,6 +42,7 @@ class Forwarder:
         self._fleet, self._broadcast = fleet, broadcast
         self._router, self._records = router, records
         self._targets = Targets(fleet, broadcast)
+        self.losses = Losses(fleet, records)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
@@ -71,7 +77,7 @@ class Forwarder:
                 response = await self._send(request, body, replica, target, row)
             except Trouble as trouble:
                 failures[replica] = str(trouble)
-                self._records.counts["retried", replica.index] += 1
+                self._note_failure(replica, trouble, time.monotonic() - started)
             else:
                 row.update(status=response.status, seconds=round(time.monotonic() - started, 4))
                 self._record(row)
@@ -91,12 +97,14 @@ class Forwarder:
 
     def _route(self, rollout: bodies.Rollout, target: Target, failed: Collection[Replica]) -> Decision:
         untried = [replica for replica in target.replicas if replica not in failed]
-        load = {replica.index: len(replica.rollouts) for replica in untried or target.replicas}
+        trusted = [replica for replica in untried if replica.standing is Standing.UP]
+        choices = trusted or untried or target.replicas
+        load = {replica.index: len(replica.rollouts) for replica in choices}
         weights = target.version.serial if target.version else target.model
         return self._router.route(rollout.prompt, load, namespace=(weights, rollout.cache_salt))
 
     def _nobody(self, model: str | None) -> web.Response:
-        if self._fleet.up and not self._targets.known(model):
+        if self._targets.surely_unknown(model):
             return error_reply(404, f"The model `{str(model)[:256]}` does not exist.")
         reasons = [
             f"{replica}: {'does not serve it yet' if replica.up else replica.why_down}"
@@ -119,7 +127,7 @@ class Forwarder:
         if "asked_for" in row:
             body = bodies.with_model(body, str(target.model))
             headers["X-Lorasync-Served-Model"] = URL.build(path=str(target.model)).raw_path
-        stream = None
+        stream, started = None, time.monotonic()
         try:
             async with asyncio.timeout(None) as deadline:  # `Replica.interrupt` moves it to now
                 replica.rollouts[deadline] = target.model or ""
@@ -128,11 +136,14 @@ class Forwarder:
                     headers["Content-Type"] = kind
                     if reply.status == 200 and kind.startswith("text/event-stream"):
                         stream = web.StreamResponse(headers=headers)
-                        return await _relay(request, reply, stream)
+                        await _relay(request, reply, stream)
+                        replica.note_answer()
+                        return stream
                     content = await reply.read()
         except TRANSPORT_ERRORS as error:
             if stream is None or not stream.prepared:
-                raise Trouble(describe(error)) from error
+                raise (_TakenBack if deadline.expired() else Trouble)(describe(error)) from error
+            self.losses.add(replica, time.monotonic() - started, by_proxy=deadline.expired())
             if request.transport:  # too late to retry, and a clean end would pass for a whole answer
                 request.transport.close()
             return stream
@@ -141,7 +152,7 @@ class Forwarder:
         if reply.status != 200:
             return self._refusal(replica, target, reply.status, content)
         usage = bodies.usage(content)
-        replica.answered += 1
+        replica.note_answer()
         details = usage.prompt_tokens_details
         row["prompt_tokens"] = usage.prompt_tokens
         row["cached_tokens"] = details and details.cached_tokens
@@ -158,6 +169,15 @@ class Forwarder:
             self._broadcast.lost(target.version, replica)
         raise Trouble(str(reply))
 
+    def _note_failure(self, replica: Replica, trouble: Trouble, age_s: float) -> None:
+        self._records.counts["retried", replica.index] += 1
+        replica.failures += 1
+        taken_back = isinstance(trouble, _TakenBack)
+        connected = not isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
+        aborted = trouble.status == 200
+        if taken_back or aborted or (connected and age_s >= OPEN_AFTER_S):
+            self.losses.add(replica, age_s, by_proxy=taken_back)
+
     def _record(self, row: dict[str, Any]) -> None:
         counts, replica = self._records.counts, row["replica"]
         counts[row["decision"], replica] += 1
@@ -167,10 +187,9 @@ class Forwarder:
         self._records.add("routing", row)
 
 
-async def _relay(request: web.Request, reply: aiohttp.ClientResponse, stream: web.StreamResponse) -> web.StreamResponse:
+async def _relay(request: web.Request, reply: aiohttp.ClientResponse, stream: web.StreamResponse) -> None:
     chunk = await reply.content.readany()  # until this is sent on, the rollout can still be retried
     await stream.prepare(request)
     while chunk:
         await stream.write(chunk)
         chunk = await reply.content.readany()
-    return stream

@@ -1,32 +1,41 @@
-"""Adds to the sync's watcher what only the proxy can see: whether open rollouts make progress."""
+"""Adds to the sync's watcher what only the proxy can see: whether open rollouts make progress.
+
+Stopping new traffic to a replica is cheap. Abandoning its open rollouts wastes their tokens and
+favours short replies, so that takes evidence that they are dead, and somewhere else to send them.
+"""
 
 import asyncio
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..sync import Broadcast, Replica
 from ..sync.fleet import Fleet
+from ..sync.install import LOAD_TRY_TIMEOUT_S
 from ..sync.pause import Pause
-from ..sync.replica import Trouble
+from ..sync.replica import Standing, Trouble
 from ..sync.watch import Watcher
 from . import metrics
 from .config import ProxyConfig
 from .records import Records
 from .router import Router
+from .targets import Targets
+
+UNSEEN_PATIENCE = 1.2  # times `stall_s`: a missing metrics page is weaker evidence than a still one
+FAILURES_BEFORE_A_TEST = 3
 
 
 @dataclass
 class Progress:
-    """The signs of life of one replica's engine, and how long there has been none."""
+    """One replica's signs of life, and how long there has been none. Only `Pool` writes it."""
 
-    tokens: float | None = None
+    tokens: float | None = None  # None until its metrics page has given a count
+    visible: bool = True  # whether that page answered last time
     last_signs: tuple[float | None, int] | None = None
     quiet_s: float = 0.0
-    looked: float = field(default_factory=time.monotonic)
+    loading_s: float = 0.0  # more quiet time, which a load explains
 
 
 class Pool(Watcher):
-    """Also sets aside a replica that is stuck, and sends its open rollouts elsewhere."""
+    """Also sets aside a replica that is stuck or fails every rollout, and relieves a dead one."""
 
     def __init__(
         self,
@@ -47,43 +56,78 @@ class Pool(Watcher):
             config.check_policy,
         )
         self._stall_s, self._router, self._records = config.stall_s, router, records
+        self._targets = Targets(fleet, broadcast)
         self._progress: dict[Replica, Progress] = {}
 
-    async def _check_health(self, replica: Replica) -> None:
-        progress = self._progress[replica]
-        was_busy = bool(replica.rollouts) and not replica.paused
-        await asyncio.gather(super()._check_health(replica), self._read_metrics(replica, progress))
-        signs, now = (progress.tokens, replica.answered), time.monotonic()
-        if progress.tokens is None or signs != progress.last_signs or not replica.rollouts:
-            progress.quiet_s = 0.0
-        elif was_busy and not replica.paused:
-            progress.quiet_s += now - progress.looked
-        progress.last_signs, progress.looked = signs, now
-        if replica.up and progress.quiet_s >= self._stall_s:
-            open_now = len(replica.rollouts)
-            self._set_aside(replica, f"no token in {progress.quiet_s:.0f} s, with {open_now} rollouts open")
+    async def watch(self, replica: Replica) -> None:
+        self._progress[replica] = Progress()
+        await asyncio.gather(
+            super().watch(replica),
+            self._fleet.repeat(self._read_metrics, self._poll_s, replica),
+            self._fleet.repeat(self._judge_progress, self._poll_s, replica),
+        )
 
-    async def _read_metrics(self, replica: Replica, progress: Progress) -> None:
+    async def _read_metrics(self, replica: Replica) -> None:
+        progress, open_before = self._progress[replica], len(replica.rollouts)
+        if not replica.up and not open_before:
+            progress.tokens = None
+            return
         try:
             figures = metrics.watched(await replica.ok("GET", "/metrics"))
-        except Trouble:  # a stuck engine can take its metrics page with it
+        except Trouble:
+            progress.visible = False
             return
+        progress.visible = True
         if figures:
-            row = {"replica": replica.index, "open": len(replica.rollouts), **figures}
-            self._records.add("replicas", row)
+            self._records.add("replicas", {"replica": replica.index, "open": len(replica.rollouts), **figures})
         if "generation_tokens" in figures:
-            progress.tokens = figures["generation_tokens"] + figures.get("prompt_tokens", 0)
-        elif progress.last_signs is None:
+            tokens = figures["generation_tokens"] + figures.get("prompt_tokens", 0)
+            if tokens < (progress.tokens or 0):
+                replica.interrupt()  # it has restarted, so whatever is still open died with it
+            progress.tokens = tokens
+        elif self._fleet.is_news((replica, "no counts"), every_s=float("inf")):
             warning = "reports no token counts, so a stuck engine goes unseen"
             self._fleet.event("warning", replica, warning=warning)
 
-    def _let_in(self, replica: Replica) -> None:
-        infos = self._fleet.info.values()
-        self._router.block_size = min(info.get("cache_config", "block_size") or 16 for info in infos)
-        self._progress[replica] = Progress()
-        super()._let_in(replica)
+    async def _judge_progress(self, replica: Replica) -> None:
+        """Time is counted in polls and not by the clock, so a proxy that stood still blames nobody."""
+        progress = self._progress[replica]
+        signs = (progress.tokens, replica.answered)
+        cannot_tell = progress.tokens is None and replica.up
+        if signs != progress.last_signs or not replica.rollouts or cannot_tell:
+            progress.last_signs, progress.quiet_s, progress.loading_s = signs, 0.0, 0.0
+        elif replica.loading and progress.loading_s < LOAD_TRY_TIMEOUT_S:
+            progress.loading_s += self._poll_s  # limited, for a stuck engine never ends a load
+        elif not replica.paused:
+            progress.quiet_s += self._poll_s
 
-    def _set_aside(self, replica: Replica, why: str) -> None:
-        super()._set_aside(replica, why)
-        self._router.forget(replica.index)
-        replica.interrupt()
+        patience_s = self._stall_s if progress.visible else self._stall_s * UNSEEN_PATIENCE
+        if progress.quiet_s >= patience_s:
+            why = f"no token in {progress.quiet_s:.0f} s, with {len(replica.rollouts)} rollouts open"
+            self._set_aside(replica, why)
+            self._relieve(replica)
+
+    def _relieve(self, replica: Replica) -> None:
+        """Abandon the open rollouts that a replica in better health can take."""
+        for model in set(replica.rollouts.values()):
+            if any(map(self._is_well, self._targets.find(model).replicas)):
+                replica.interrupt(model)
+
+    def _is_well(self, replica: Replica) -> bool:
+        lively = self._progress[replica].quiet_s < self._stall_s / 2
+        return lively and replica.standing is Standing.UP
+
+    async def _check_health(self, replica: Replica) -> None:
+        await super()._check_health(replica)
+        if replica.failures < FAILURES_BEFORE_A_TEST or replica.paused or replica.loading:
+            return
+        try:  # a request of our own tells a broken replica from a request that breaks any
+            await replica.make_a_token()
+        except Trouble as trouble:
+            self._set_aside(replica, f"its rollouts fail, and so does a test: {trouble}")
+
+    def _let_in(self, replica: Replica) -> None:
+        sizes = [info.get("cache_config", "block_size") or 16 for info in self._fleet.info.values()]
+        self._router.block_size = min(sizes)
+        self._router.forget(replica.index)  # its cache may be gone
+        super()._let_in(replica)

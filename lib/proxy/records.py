@@ -34,11 +34,16 @@ class Records:
             self._pending[stream] += msgspec.json.encode(row) + b"\n"
 
     def flush(self) -> None:
-        for stream, pending in self._pending.items():
-            if self._folder and pending:
-                try:
-                    with (self._folder / f"{stream}.jsonl").open("ab") as file:
-                        file.write(pending)
-                except OSError as error:  # a full disk must not end a run
-                    log.warning("records were lost: %s", error)
-                pending.clear()
+        while self._folder and self._pending:
+            stream, rows = self._pending.popitem()
+            try:
+                self._append(self._folder / f"{stream}.jsonl", rows)
+            except OSError as error:  # a full disk must not end a run
+                log.warning("rows of %s.jsonl in %s were lost: %s", stream, self._folder, error)
+
+    def _append(self, path: Path, rows: bytearray) -> None:
+        with path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):  # a failed write left half a line
+                file.write(b"\n")
+            file.write(rows)

@@ -1,18 +1,18 @@
 """The replicas file: one URL a line, read at each poll so that replicas can join later."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..sync.fleet import Fleet
 from .config import ProxyConfig, check_urls
 
 
 class Roster:
     """Yields each usable URL of the file once, and warns once of each line that is not one."""
 
-    def __init__(self, path: Path, config: ProxyConfig, warn: Callable[[str], None]) -> None:
-        self._path, self._config, self._warn = Path(path), config, warn
+    def __init__(self, path: Path, config: ProxyConfig, fleet: Fleet) -> None:
+        self._path, self._config, self._fleet = Path(path), config, fleet
         self._known = {url.rstrip("/") for url in config.replicas}
-        self._warned: set[str] = set()
         self._previous_text = ""
 
     def newcomers(self) -> Iterator[str]:
@@ -42,9 +42,8 @@ class Roster:
         return lines if unchanged else lines[:-1]
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._warn(message)
+        if self._fleet.is_news(message, every_s=float("inf")):
+            self._fleet.event("warning", warning=message)
 
 
 def _check_line(url: str) -> None:

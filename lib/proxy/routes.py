@@ -134,6 +134,7 @@ class Routes:
         return {
             "url": replica.url,
             "up": replica.up,
+            "standing": replica.standing,
             "why_down": None if replica.up else replica.why_down,
             "open": len(replica.rollouts),
             "versions": {v.name: v.copies[replica].state for v in live if replica in v.copies},

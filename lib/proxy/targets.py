@@ -43,6 +43,12 @@ class Targets:
             return True
         return any(model in replica.listed for replica in self._fleet.replicas)
 
+    def surely_unknown(self, model: str | None) -> bool:
+        """A replica that has never listed its models may hold any name from before this proxy."""
+        unheard = any(not replica.listed for replica in self._fleet.replicas)
+        may_be_held = unheard and model not in self._broadcast.retired
+        return bool(self._fleet.up) and not self.known(model) and not may_be_held
+
     def _substitutes(self, retired: str) -> list[Version]:
         """Newest first."""
         if self._broadcast.retired[retired] == Retired.UNDONE:

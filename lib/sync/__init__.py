@@ -4,10 +4,20 @@ The invariant: a rollout for a live version goes only to a replica that acknowle
 of that name.
 """
 
+from .alone import Sync
 from .broadcast import Broadcast
-from .checks import Expected
+from .checks import Expected, Misconfigured
 from .install import LoadError
 from .replica import Replica
 from .versions import lora_rank_limit, slots_needed
 
-__all__ = ["Broadcast", "Expected", "LoadError", "Replica", "lora_rank_limit", "slots_needed"]
+__all__ = [
+    "Broadcast",
+    "Expected",
+    "LoadError",
+    "Misconfigured",
+    "Replica",
+    "Sync",
+    "lora_rank_limit",
+    "slots_needed",
+]

@@ -118,24 +118,25 @@ class Broadcast:
     async def _install(self, version: Version, replica: Replica, copy: Copy) -> None:
         """A copy's task."""
         name, started = version.name, time.monotonic()
-        try:
-            while not await self._try_load(version, replica, copy):
-                await asyncio.sleep(self._retry_s)
-        except LoadError as error:
-            copy.error = str(error)
-            copy.become(CopyState.REFUSED)
-            self._fleet.event("refused", name=name, warning=f"{name}: {error}")
+        while True:
+            with self._fleet.surviving():
+                await self._try_load(version, replica, copy)
+            if copy.state != CopyState.LOADING:
+                break
+            await asyncio.sleep(self._retry_s)
+        if copy.state == CopyState.REFUSED:
+            self._fleet.event("refused", name=name, warning=f"{name}: {copy.error}")
             return
-        copy.become(CopyState.CHECKING)
         details = {"retried_for": copy.error} if copy.tries > 1 else {}
         self._fleet.event("loaded", replica, name=name, tries=copy.tries, seconds=_since(started), **details)
         if self._inspector:
-            await self._inspector.check(version, replica, copy)
+            with self._fleet.surviving():
+                await self._inspector.check(version, replica, copy)
         if copy.state == CopyState.CHECKING:
             copy.become(CopyState.SERVING)
             self._fleet.event("serving", replica, name=name, gap=copy.probe and copy.probe.gap)
 
-    async def _try_load(self, version: Version, replica: Replica, copy: Copy) -> bool:
+    async def _try_load(self, version: Version, replica: Replica, copy: Copy) -> None:
         installer = self._installer(replica)
         copy.tries += 1
         try:
@@ -143,8 +144,11 @@ class Broadcast:
                 await installer.load(version)
         except Trouble as trouble:
             copy.error = str(trouble)
-            return False
-        return True
+        except LoadError as error:
+            copy.error = str(error)
+            copy.become(CopyState.REFUSED)
+        else:
+            copy.become(CopyState.CHECKING)
 
     def _trainers(self) -> list[Version]:
         return [version for name, version in self.live.items() if not is_eval(name)]
@@ -221,7 +225,8 @@ class Broadcast:
 
     async def _unload_one(self, replica: Replica, name: str) -> None:
         installer = self._installer(replica)
-        with contextlib.suppress(Trouble):  # `reconcile` tries again while the name is listed
+        # After any failure, `reconcile` tries again for as long as the name is listed.
+        with self._fleet.surviving(), contextlib.suppress(Trouble):
             async with installer.turn:
                 if name not in self.live:
                     await installer.unload(name)

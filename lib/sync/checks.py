@@ -89,6 +89,8 @@ def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> I
         return
     for key, need in _lora_needs(expected).items():
         have = info.get("lora_config", key)
+        if not isinstance(have, int):
+            raise Trouble(f"GET /server_info: {key} is {have}, and not a number")
         if need and have < need:
             yield f"has {_flag(key)} {have}, and the trainer needs {need}"
 
@@ -104,6 +106,12 @@ def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) ->
     twins = [str(r) for r, other in others.items() if other.get("model_config", "seed") == seed]
     if twins:
         yield f"shares --seed {seed} with {', '.join(twins)}, so they can return identical samples"
+    slots, kept = info.get("lora_config", "max_loras"), info.get("lora_config", "max_cpu_loras")
+    if kept is not None and kept <= slots:
+        yield (
+            f"keeps only {slots} adapters in memory, and dies if it must read one again that TRL "
+            f"has deleted. Start it with --max-cpu-loras {4 * slots}"
+        )
     if not info.can_overlap:
         yield f"runs vLLM {info.version}; before 0.27.1, overlap falls back to pause"
 

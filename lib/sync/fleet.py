@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from typing import Any
 
 from .checks import Info
@@ -20,6 +22,7 @@ class Fleet:
         self.info: dict[Replica, Info] = {}  # of those that have passed the start-up checks
         self._record = record
         self._news = asyncio.Event()
+        self._last_said: dict[Hashable, float] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
@@ -35,6 +38,14 @@ class Fleet:
             log.warning(details["message"])
         self._record({"event": kind, **details})
         self.changed()
+
+    def is_news(self, subject: Hashable, every_s: float = 60.0) -> bool:
+        """True at most once in `every_s` for each subject."""
+        now = time.monotonic()
+        if subject in self._last_said and now - self._last_said[subject] < every_s:
+            return False
+        self._last_said[subject] = now
+        return True
 
     def changed(self) -> None:
         self._news.set()
@@ -53,6 +64,28 @@ class Fleet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def repeat(self, step: Callable[..., Awaitable[None]], every_s: float, *args: Any) -> None:
+        """Run `step(*args)` for ever, whatever it raises."""
+        while True:
+            with self.surviving():
+                await step(*args)
+            await asyncio.sleep(every_s)
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """Record an unforeseen error and go on. Nobody awaits background work, so none would see it."""
+        try:
+            yield
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{frame.name} ({frame.filename}:{frame.lineno})"
+            if self.is_news(place):
+                what = f"{type(error).__name__}: {error}"
+                self.event(
+                    "crashed",
+                    warning=f"A background task goes on after an error in {place}: {what}",
+                )
 
     async def close(self) -> None:
         for task in self._tasks:

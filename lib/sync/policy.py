@@ -34,6 +34,7 @@ class Probe(NamedTuple):
 
     gap: float  # mean absolute difference of the log-probabilities, in nats
     noise: float
+    doubtful: bool = False  # it is close to one of the base model's answers, so it is no witness
 
 
 class Verdict(NamedTuple):
@@ -73,20 +74,22 @@ async def _scores(replica: Replica, model: str) -> Scores:
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     noise = noise_floor(dtype)
     for _ in range(TRIES):
-        measured = await _gap_now(replica, name, noise)
-        if not IDENTICAL < measured <= noise:  # in between, the batches may merely have differed
+        measured = await _probe_once(replica, name, noise)
+        if not 0 < measured.gap <= noise:  # in between, the batches may merely have differed
             break
-    return Probe(measured if measured > IDENTICAL else 0.0, noise)
+    return measured
 
 
-async def _gap_now(replica: Replica, name: str, noise: float) -> float:
+async def _probe_once(replica: Replica, name: str, noise: float) -> Probe:
     # Sent together, the two tend to share a batch and so its rounding.
     adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, replica.base_model))
-    bases = [replica.idle_base or base]
+    idle_base = replica.idle_base or base
+    from_idle = gap(adapted, idle_base)
+    from_either = min(from_idle, gap(adapted, base))
     # In a mixed batch, vLLM 0.27.1's CPU build gives the base model the adapter in its last slot.
-    if gap(base, bases[0]) <= noise:
-        bases.append(base)
-    return min(gap(adapted, each) for each in bases)
+    # Two base answers that disagree mean either that, or more rounding than the floor allows for.
+    effect = from_idle if gap(base, idle_base) > noise else from_either
+    return Probe(effect if effect > IDENTICAL else 0.0, noise, doubtful=from_either <= noise)
 
 
 def gap(adapted: Scores, base: Scores) -> float:
@@ -114,7 +117,7 @@ async def _score(replica: Replica, model: str, text: str) -> list[float]:
 
 def judge(probes: Mapping[K, Probe]) -> dict[K, Verdict]:
     """The replicas under suspicion. One witness is enough, so two replicas need no majority."""
-    witnesses = [key for key, probe in probes.items() if probe.gap > probe.noise]
+    witnesses = [key for key, probe in probes.items() if probe.gap > probe.noise and not probe.doubtful]
     if not witnesses:
         return {}  # an untrained adapter is the base model everywhere
     witness = max(witnesses, key=lambda key: probes[key].gap - probes[key].noise)

@@ -49,7 +49,11 @@ class Standing(StrEnum):
 
     DOWN = "down"  # not reached yet, or set aside; it must pass the start-up checks
     UP = "up"
+    SUSPECT = "suspect"  # up, but it failed a health check: rollouts go elsewhere if they can
     UNUSABLE = "unusable"  # down for a reason that waiting will not mend
+
+
+_IN_USE = (Standing.UP, Standing.SUSPECT)
 
 
 class Replica:
@@ -67,11 +71,12 @@ class Replica:
         self.listed: dict[str, dict[str, Any]] = {}  # list_models: /v1/models, base model first
         self.idle_base: Sequence[Sequence[float]] | None = None  # policy.take_baseline
         self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models
-        self.answered = 0  # Forwarder
+        self.answered = 0  # note_answer
+        self.failures = 0  # Forwarder: rollouts that failed since the last answer
 
     @property
     def up(self) -> bool:
-        return self.standing is Standing.UP
+        return self.standing in _IN_USE
 
     @up.setter
     def up(self, up: bool) -> None:  # for a program that runs no Watcher
@@ -133,6 +138,11 @@ class Replica:
     async def make_a_token(self) -> None:
         body = {"model": self.base_model, "prompt": "Hi", "max_tokens": 1}
         await self.ok("POST", "/v1/completions", body)
+        self.note_answer()
+
+    def note_answer(self) -> None:
+        self.answered += 1
+        self.failures = 0
 
     def interrupt(self, model: str | None = None) -> None:
         """End the open rollouts, or those of one model, so that their handlers try elsewhere."""

@@ -1,7 +1,9 @@
 """Lets each replica in, sets it aside when it stops answering, and lets it back in."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 
@@ -11,6 +13,8 @@ from .checks import Expected, Misconfigured, check, read_info
 from .fleet import Fleet
 from .pause import Pause
 from .replica import Replica, Standing, Trouble
+
+REFUSAL_PATIENCE_S = 20.0  # for a token that has worked before
 
 
 class Watcher:
@@ -34,9 +38,7 @@ class Watcher:
         self.startup_errors: dict[Replica, str] = {}
 
     async def watch(self, replica: Replica) -> None:
-        while True:
-            await self._look(replica)
-            await asyncio.sleep(self._poll_s)
+        await self._fleet.repeat(self._look, self._poll_s, replica)
 
     async def first_look(self) -> None:
         """Wait until each replica has been tried once. Raises Misconfigured if one is wrong."""
@@ -46,7 +48,10 @@ class Watcher:
 
     async def _look(self, replica: Replica) -> None:
         if replica.up:
-            await asyncio.gather(self._check_health(replica), self._mend(replica))
+            work = [self._check_health(replica), self._mend(self._broadcast.reconcile, replica)]
+            if self._pause.passed_on:
+                work.append(self._mend(self._pause.release, replica))
+            await asyncio.gather(*work)
             return
         try:
             await self._start_up_checks(replica)
@@ -71,7 +76,7 @@ class Watcher:
                 fleet.event("warning", replica, warning=warning)
         await self._pause.release(replica)
         await replica.make_a_token()  # /health stays 200 while an engine is stuck
-        if self._check_policy:
+        if self._check_policy and not replica.rollouts:
             await policy.take_baseline(replica)
         await self._broadcast.reconcile(replica)  # drops what it has lost, before any rollout
 
@@ -87,8 +92,7 @@ class Watcher:
         denied = isinstance(error, Trouble) and error.status in (401, 403)
         why = f"{error} (is the token right?)" if denied else str(error)
         repeated = why == replica.why_down
-        # One refusal of the token may be the gateway's hiccup.
-        hopeless = misconfigured or (denied and repeated)
+        hopeless = misconfigured or (denied and repeated and not self._worked_lately(replica))
         replica.standing = Standing.UNUSABLE if hopeless else Standing.DOWN
         replica.why_down = why
         if not repeated:
@@ -96,26 +100,36 @@ class Watcher:
         if misconfigured and not self._broadcast.live:
             self.startup_errors[replica] = f"{replica} {error}"
 
+    def _worked_lately(self, replica: Replica) -> bool:
+        """If so, a refusal of the token may be the gateway's hiccup."""
+        last_healthy = self._last_healthy.get(replica)
+        return last_healthy is not None and time.monotonic() - last_healthy < REFUSAL_PATIENCE_S
+
     async def _check_health(self, replica: Replica) -> None:
         try:
             await replica.ok("GET", "/health")
         except Trouble as trouble:
             unreachable = isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
-            silent_s = time.monotonic() - self._last_healthy[replica]
-            if unreachable or silent_s >= self._silent_s:
+            silent = time.monotonic() - self._last_healthy[replica] >= self._silent_s
+            # One failure proves little: it may be a DNS lookup, or this process stood still.
+            if replica.standing is Standing.UP:
+                replica.standing = Standing.SUSPECT
+            elif unreachable or silent:
                 self._set_aside(replica, str(trouble))
         else:
             self._last_healthy[replica] = time.monotonic()
+            if replica.standing is Standing.SUSPECT:
+                replica.standing = Standing.UP
 
-    async def _mend(self, replica: Replica) -> None:
+    async def _mend(self, step: Callable[[Replica], Awaitable[None]], replica: Replica) -> None:
         """Make up for a load, an unload or a resume that the replica missed."""
-        work = [self._broadcast.reconcile(replica)]
-        if self._pause.passed_on:
-            work.append(self._pause.release(replica))
-        await asyncio.gather(*work, return_exceptions=True)
+        with self._fleet.surviving(), contextlib.suppress(Trouble):
+            await step(replica)
 
     def _set_aside(self, replica: Replica, why: str) -> None:
-        replica.standing, replica.why_down = Standing.DOWN, why
-        replica.paused = False
-        self._broadcast.suspend(replica)
-        self._fleet.event("down", replica, warning=f"is set aside: {why}")
+        """It gets no new work. Its open rollouts run on."""
+        if replica.up:
+            replica.standing, replica.why_down = Standing.DOWN, why
+            replica.paused = False
+            self._broadcast.suspend(replica)
+            self._fleet.event("down", replica, warning=f"is set aside: {why}")

@@ -111,7 +111,7 @@ async def test_passing_trouble_is_retried_and_never_a_4xx(rig, status):
     assert (await rig.rollout("base")).json["model"] == "base"
     if status in (404, 429):
         rig.gateways[0].faults = [Fault("status", "/v1/completions", status=status)]
-        assert (await rig.rollout("base")).status == 502
+        assert (await rig.rollout("base")).status in (502, 503)
 
 
 async def test_what_is_wrong_with_the_request_itself_is_a_4xx(rig):

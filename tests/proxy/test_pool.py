@@ -3,23 +3,17 @@ import asyncio
 import pytest
 
 from lorasync.local.gateway import Fault
+from lorasync.proxy.losses import OPEN_AFTER_S
 from support.rig import eventually
-
-
-async def rollouts_open_on_both(rig, model):
-    for replica in rig.replicas:
-        replica.hold = True
-    rollouts = [asyncio.create_task(rig.rollout(model)) for _ in range(4)]
-    await eventually(lambda: [replica.open for replica in rig.replicas] == [2, 2])
-    return rollouts
 
 
 @pytest.mark.parametrize("how", ["dies", "hangs", "is stuck but healthy"])
 async def test_a_failed_replica_is_set_aside_and_its_rollouts_move(rig, how):
     await rig.start()
     await rig.load("v1")
-    rollouts = await rollouts_open_on_both(rig, "v1")
+    rollouts = await rig.open_rollouts("v1")
     if how == "dies":
+        await asyncio.sleep(OPEN_AFTER_S)
         await rig.replicas[1].stop()
     elif how == "hangs":
         rig.gateways[1].faults = [Fault("hang")]
@@ -31,11 +25,14 @@ async def test_a_failed_replica_is_set_aside_and_its_rollouts_move(rig, how):
     assert (await rig.call("GET", "/health")).status == 200
     assert (await rig.load("v2")).status == 200
     assert await rig.servers_of("v2") == {0}
+    await eventually(lambda: sum(event["rollouts"] for event in rig.events("abandoned")) == 2)
+    assert (await rig.call("GET", "/stats")).json["replicas"][1]["counts"]["abandoned"] == 2
+    assert 'lorasync:abandoned_total{replica="1"} 2' in (await rig.call("GET", "/metrics")).text
 
 
 async def test_a_long_silent_rollout_is_no_fault(rig):
     await rig.start(stall_s=0.2)
-    rollouts = await rollouts_open_on_both(rig, "base")
+    rollouts = await rig.open_rollouts("base")
     await asyncio.sleep(0.8)
     for replica in rig.replicas:
         replica.hold = False
@@ -66,7 +63,7 @@ async def test_a_rollout_that_a_replica_aborts_is_redone(rig):
 async def test_a_hang_that_outlasts_its_version_is_served_from_a_live_one(rig):
     await rig.start(grace_s=0.01, stall_s=3600, check_policy=False)
     await rig.load("v1", effect=1.0)
-    rollouts = await rollouts_open_on_both(rig, "v1")
+    rollouts = await rig.open_rollouts("v1")
     rig.replicas[0].hold = False
     await rig.load("v2", effect=2.0)
     await rig.unload("v1")

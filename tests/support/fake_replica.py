@@ -40,6 +40,7 @@ class FakeReplica:
         self.stuck = False  # the engine does nothing, and /health stays 200
         self.ignores_adapters = False
         self.leaks_into_base = 0
+        self.rounding = 0  # shifts every answer, with an adapter or without
         self.finish_reason = "stop"
         self.loads_while_running = 0
         self.lora_routes = True
@@ -159,6 +160,8 @@ class FakeReplica:
             return error(404, f"The model `{name}` does not exist.")
         if body.get("max_tokens", 1) > 4096:
             return error(400, "This model's maximum context length is 4096 tokens.")
+        if body.get("user") == "poison":
+            return error(500, "This request breaks any replica.")
         effect = self.adapters[name][1] if name in self.adapters and not self.ignores_adapters else 0
         effect = effect if name in self.adapters else self.leaks_into_base
         is_rollout = body.get("max_tokens") != 1
@@ -177,6 +180,7 @@ class FakeReplica:
         finally:
             self.open -= 1
         self.tokens += 1
+        logprob = -2.0 + effect + self.rounding
         if body.get("stream"):
             await stream.write(b"data: [DONE]\n\n")
             return stream
@@ -186,7 +190,7 @@ class FakeReplica:
                 "weights": effect,
                 "cache_from": self.cache.setdefault(name, effect),
                 "choices": [
-                    {"finish_reason": self.finish_reason, "logprobs": {"top_logprobs": [{"token_id:7": -2.0 + effect}]}}
+                    {"finish_reason": self.finish_reason, "logprobs": {"top_logprobs": [{"token_id:7": logprob}]}}
                 ],
                 "usage": {"prompt_tokens": 40, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 32}},
             }

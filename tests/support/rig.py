@@ -96,6 +96,22 @@ class Rig(contextlib.AsyncExitStack):
         assert [answer.status for answer in answers] == [200] * len(answers), answers
         return {answer.replica for answer in answers}
 
+    async def open_rollouts(self, model):
+        """Two on each replica, which go on making tokens until `finish` or the end of `hold`."""
+        for replica in self.replicas:
+            replica.hold = True
+        rollouts = [asyncio.create_task(self.rollout(model)) for _ in range(2 * len(self.replicas))]
+        await eventually(lambda: all(replica.open == 2 for replica in self.replicas))
+        return rollouts
+
+    async def finish(self, rollouts):
+        for replica in self.replicas:
+            replica.hold = False
+        return await asyncio.gather(*rollouts)
+
+    def abandoned(self):
+        return sum(count for (what, _), count in self.proxy.records.counts.items() if what == "abandoned")
+
     def serving(self, name):
         return {replica.index for replica in self.proxy.broadcast.live[name].servers()}
 

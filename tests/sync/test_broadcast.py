@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from lorasync.local.gateway import Fault
+from lorasync.sync import watch
 from support.fake_replica import FakeReplica, write_adapter
 from support.rig import eventually
 
@@ -77,7 +78,8 @@ async def test_a_replica_without_the_load_route_is_named(rig):
     assert answer.status == 400 and "replica 0" in answer.text and "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in answer.text
 
 
-async def test_a_token_that_stops_working_is_reported_without_the_long_wait(rig):
+async def test_a_token_that_stops_working_is_reported_without_the_long_wait(rig, monkeypatch):
+    monkeypatch.setattr(watch, "REFUSAL_PATIENCE_S", 0.5)
     await rig.start(load_timeout_s=3600)
     for gateway in rig.gateways:
         gateway.faults = [Fault("status", status=401)]

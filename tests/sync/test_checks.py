@@ -2,6 +2,7 @@ import pytest
 
 from lorasync.sync import Expected, lora_rank_limit, slots_needed
 from support.fake_replica import FakeReplica
+from support.rig import eventually
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,19 @@ async def test_a_shared_seed_is_a_warning(rig):
     await rig.start([FakeReplica(7), FakeReplica(7)])
     assert "--seed 7" in rig.events("warning")[0]["message"]
     assert (await rig.call("GET", "/health")).status == 200
+
+
+async def test_no_spare_memory_for_adapters_is_a_warning(rig):
+    await rig.start([FakeReplica(0), FakeReplica(1, max_cpu_loras=6)])
+    (event,) = rig.events("warning")
+    assert event["replica"] == 1 and "--max-cpu-loras 24" in event["message"]
+
+
+async def test_a_replica_that_gives_no_slot_count_is_named_and_tried_again(rig):
+    await rig.start([FakeReplica(0), FakeReplica(1, max_loras=None)], wait=False, expected=Expected(max_staleness=4))
+    assert "max_loras is None" in rig.events("waiting")[0]["message"]
+    rig.replicas[1].settings["max_loras"] = 6
+    await eventually(lambda: len(rig.proxy.fleet.up) == 2)
 
 
 def test_slots_and_rank_limits():

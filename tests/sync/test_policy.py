@@ -22,13 +22,14 @@ async def test_a_replica_serving_the_base_model_is_named_and_gets_no_rollouts(ri
 
 @pytest.mark.parametrize("rounding", [[2e-7], [5e-5, 5e-5, 0.0]])
 async def test_rounding_that_depends_on_the_batch_does_not_hide_it(rig, monkeypatch, rounding):
-    measure, errors = policy._gap_now, iter(rounding)
-
-    async def in_another_batch(replica, *arguments):
-        return await measure(replica, *arguments) + (next(errors) if replica.index else 0)
-
-    monkeypatch.setattr(policy, "_gap_now", in_another_batch)
     await rig.start()
+    scores, errors = policy._scores, iter(rounding)
+
+    async def in_another_batch(replica, model):
+        error = next(errors) if replica.index and model == "v1" else 0
+        return [[value + error for value in row] for row in await scores(replica, model)]
+
+    monkeypatch.setattr(policy, "_scores", in_another_batch)
     rig.replicas[1].ignores_adapters = True
     await rig.load("v1")
     assert await rig.servers_of("v1") == {0}
@@ -75,6 +76,14 @@ async def test_an_adapter_that_leaks_into_base_model_answers_raises_no_alarm(rig
     rig.replicas[0].leaks_into_base = 1.0
     await rig.load("v1", effect)
     assert [event["gap"] for event in rig.events("serving")] == [effect, effect]
+
+
+async def test_rounding_over_the_floor_does_not_make_an_untrained_adapter_a_witness(rig):
+    await rig.start()
+    rig.replicas[0].rounding = 10 * policy.NOISE_FLOAT32  # unlike when it was idle
+    await rig.load("v1", effect=0.0)
+    assert await rig.servers_of("v1") == {0, 1}
+    assert not rig.events("barred", "warning")
 
 
 async def test_versions_that_never_have_an_effect_are_one_warning(rig):
