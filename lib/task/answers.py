@@ -50,6 +50,21 @@ _PART_OF_THE_VALUE = re.compile(
     r"|January|February|March|April|May|June|July|August|September|October|November|December)s?\b"
 )
 
+_DOUBTS = [
+    (  # 1250,5 and 1.250,5 and 1 234, but not 1,234 or the list 0,1
+        re.compile(r"^-?(?:(?!\d{1,3},\d{3}$|\d,\d$)\d+,\d+|\d{1,3}(?:\.\d{3})+,\d+|\d+(?:\s\d+)+(?:[.,]\d+)?)$"),
+        "can be read as one number or as two; write a number as 1250.5, and a list as 1250, 5",
+    ),
+    (
+        re.compile(r"^(?:0?\d|1[0-2])([/.-])(?:0?\d|1[0-2])\1\d\d(?:\d\d)?$"),
+        "are dates that can be read day first or month first; a reply must use the same order",
+    ),
+    (  # four words, with at most one other thing between two of them
+        re.compile(r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"),
+        "are prose, which the boxed reward accepts only word for word",
+    ),
+]
+
 
 def tidy(text: str) -> str:
     """One spelling for what differs only in typesetting."""
@@ -85,20 +100,12 @@ def without_units(answer: str, gold: str) -> tuple[str, str] | None:
 
 def doubtful_answers(answers: Iterable[str]) -> list[str]:
     """Warnings about gold answers that a right reply may fail to match: one sentence for each kind."""
-    doubts = {
-        "can be read as one number or as two; write 1250.5 or 1234, or 1250, 5 with a space for a list": re.compile(
-            r"-?(?!\d{1,3},\d{3}$)(?!\d,\d$)\d+,\d+|-?\d{1,3}(?:\.\d{3})+,\d+|-?\d+(?:\s\d+)+(?:[.,]\d+)?"
-        ).fullmatch,
-        "are prose, which the boxed reward accepts only word for word": re.compile(
-            r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"
-        ).search,
-    }
     answers = [answer for answer in answers if not answer.isalnum()]
-    return [
-        f"{len(found):,} of the answers, such as {found[0][:60]!r}, {doubt}."
-        for doubt, applies in doubts.items()
-        if (found := list(filter(applies, answers)))
-    ]
+    warnings = []
+    for pattern, doubt in _DOUBTS:
+        if found := list(filter(pattern.search, answers)):
+            warnings.append(f"{len(found):,} of the answers, such as {found[0][:60]!r}, {doubt}.")
+    return warnings
 
 
 def _number(text: str) -> Decimal | None:

@@ -175,6 +175,7 @@ def _as_text(value: Any) -> str:
 
 def _what_is_there(row: Row, value: Any, setting: str) -> str:
     if value is None:
-        return f"The row has {sorted(row)}; {setting} names another."
+        filled = sorted(key for key, each in row.items() if each not in (None, ""))
+        return f"The row fills only {filled}. Fill it in, delete the row, or name another column with {setting}."
     by_column = all(isinstance(each, dict) for each in row.values())
     return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")

@@ -1,6 +1,8 @@
 """Finds the prompts that leave room for a whole completion, without tokenising more of them than it must."""
 
+import functools
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from ..errors import InputError
 
 BATCH = 256
 PROGRESS_EVERY = 100 * BATCH
+_BEFORE_A_WORD = re.compile(r"(?= )(?<=\S)")
 
 Problem = dict[str, Any]  # `prompt`, `answer`, and for a reward of one's own any other column
 Say = Callable[[str], object]
@@ -24,14 +27,14 @@ def that_fit(
 ) -> list[Problem]:
     """Leave out prompts with no room for a whole completion: a replica would refuse one, and that ends the run."""
     room = context - max_tokens
-    surely_fits = room if _at_most_a_token_a_byte(tokenizer) else 0
+    ruler = _Ruler(tokenizer, room)
     lengths: list[int] = []
     for start in range(0, len(problems), BATCH):
         if say and start and start % PROGRESS_EVERY == 0:
             say(f"Measured {start:,} of {len(problems):,} prompts.")
         batch = problems[start : start + BATCH]
         try:
-            lengths += _lengths(batch, tokenizer, surely_fits)
+            lengths += ruler.lengths(batch)
         except Exception:  # a template may raise anything; one at a time, the problem can be named
             lengths += [_length(problem, tokenizer, number) for number, problem in enumerate(batch, start + 1)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
@@ -43,22 +46,38 @@ def that_fit(
     return kept
 
 
-def _lengths(problems: Sequence[Problem], tokenizer: Any, surely_fits: int) -> list[int]:
-    """Each prompt's length in tokens, or in bytes if that is at most `surely_fits`."""
-    chats = [problem["prompt"] for problem in problems]
-    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    lengths = [len(text.encode()) for text in texts]
-    unsure = [
-        index
-        for index, text in enumerate(texts)
-        if lengths[index] > surely_fits or not unicodedata.is_normalized("NFC", text)
-    ]
-    if unsure:
-        chats = [chats[index] for index in unsure]
-        tokens = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-        for index, ids in zip(unsure, tokens, strict=True):
-            lengths[index] = len(ids)
-    return lengths
+class _Ruler:
+    """Measures prompts. Tokenising one takes eight times as long as rendering it, so there are two short cuts.
+
+    A byte-level tokenizer that adds nothing to the text gives at most a token a byte. And if it cuts the text before
+    each word's space, a prompt's length is the sum of its words' lengths, which can be remembered.
+    """
+
+    def __init__(self, tokenizer: Any, room: int) -> None:
+        self._tokenizer = tokenizer
+        self._room = room
+        self._byte_level = _is_byte_level(tokenizer)
+        self._by_words = self._byte_level and _cuts_at_words(tokenizer)
+        self._word_length = functools.lru_cache(1 << 16)(self._count_tokens)
+
+    def lengths(self, problems: Sequence[Problem]) -> list[int]:
+        """Each prompt's length in tokens, or in bytes where that shows that it fits."""
+        chats = [problem["prompt"] for problem in problems]
+        apply = functools.partial(self._tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+        if not self._byte_level:
+            return [len(ids) for ids in apply(chats)]
+        return [self._length(text) for text in apply(chats, tokenize=False)]
+
+    def _length(self, text: str) -> int:
+        size = len(text.encode())
+        if size <= self._room and unicodedata.is_normalized("NFC", text):
+            return size
+        if self._by_words:
+            return sum(map(self._word_length, _BEFORE_A_WORD.split(text)))
+        return self._count_tokens(text)
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
 
 
 def _length(problem: Problem, tokenizer: Any, number: int) -> int:
@@ -68,11 +87,30 @@ def _length(problem: Problem, tokenizer: Any, number: int) -> int:
         raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
 
 
-def _at_most_a_token_a_byte(tokenizer: Any) -> bool:
-    """True of a byte-level tokenizer that adds nothing to text in Unicode's form NFC, such as Qwen's or Llama 3's."""
+def _is_byte_level(tokenizer: Any) -> bool:
+    """Whether it maps the text's bytes, at most put in Unicode's form NFC, to tokens. Qwen's and Llama 3's do."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or backend.pre_tokenizer is None or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
+    if backend is None or backend.truncation or backend.padding:
         return False
-    described = json.loads(backend.pre_tokenizer.__getstate__())
-    steps = [step for step in described.get("pretokenizers", [described]) if step["type"] not in ("Split", "Digits")]
+    if tokenizer.sanitize_control_tokens or tokenizer.split_special_tokens:
+        return False
+    if type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
+        return False
+    steps = [step for step in _steps(backend) if step["type"] != "Split"]
     return [(step["type"], step.get("add_prefix_space")) for step in steps] == [("ByteLevel", False)]
+
+
+def _cuts_at_words(tokenizer: Any) -> bool:
+    """Whether it cuts by GPT-2's pattern alone, and no added token can take in a space."""
+    added = tokenizer.added_tokens_decoder.values()
+    if any(token.rstrip or " " in token.content for token in added):
+        return False
+    return all(step.get("use_regex") for step in _steps(tokenizer.backend_tokenizer))
+
+
+def _steps(backend: Any) -> list[dict[str, Any]]:
+    """The steps that come before the model's vocabulary, but for the one that only sets digits apart."""
+    if backend.pre_tokenizer is None:
+        return []
+    described = json.loads(backend.pre_tokenizer.__getstate__())
+    return [step for step in described.get("pretokenizers", [described]) if step["type"] != "Digits"]

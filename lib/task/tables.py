@@ -67,7 +67,9 @@ def plain(value: Any, depth: int = 0) -> Any:
     """A cell as JSON can hold it. Raises ValueError, with the end of a sentence about its column."""
     if isinstance(value, Number):
         return json.loads(value)
-    if value is None or isinstance(value, str | int | float):
+    if type(value) is str:
+        return sys.intern(value)  # most such columns repeat a few labels
+    if value is None or isinstance(value, int | float):
         return value
     if depth == MAX_DEPTH:
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")

@@ -28,7 +28,7 @@ CASES = {
     "toy, sums, own reward": (0, OWN),
     "SmolLM2, word problems, boxed": (2, SMOL | {"context": 1024}),
     "SmolLM2, word problems, own reward": (2, SMOL | OWN | {"context": 1024}),
-    "SmolLM2, word problems, every prompt tokenised": (2, SMOL | {"context": 256}),
+    "SmolLM2, word problems, tight context": (2, SMOL | {"context": 256}),
 }
 
 

@@ -116,5 +116,7 @@ def test_a_shuffled_word_is_never_accepted(form, word, data):
 def test_gold_answers_that_are_prose_or_have_two_readings_are_counted():
     clear = ["7", "1,234", "1, 2", "0,1", "(1,25)", r"\text{two lines}", "a + b + c + d", r"\pi \cdot \sin x \cos y"]
     assert doubtful_answers(clear) == []
-    numbers, prose = doubtful_answers(iter([*clear, "1250,5", "1 234", "1.250,5", "She has 18 eggs left over."]))
+    doubtful = ["1250,5", "1 234", "1.250,5", "01/02/2024", "She has 18 eggs left over."]
+    numbers, dates, prose = doubtful_answers(iter([*clear, "31/01/2024", *doubtful]))
+    assert dates.startswith("1 of the answers, such as '01/02/2024'")
     assert numbers.startswith("3 of the answers, such as '1250,5'") and "'She has 18" in prose

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import random
 import subprocess
 import sys
 
@@ -224,22 +225,34 @@ def test_a_column_nested_too_deeply_for_arrow_is_refused(tmp_path):
         saved(tmp_path, "a.jsonl", '{"prompt": "a", "tree": ' + "[" * 500 + "]" * 500 + "}", own_reward=True)
 
 
-@pytest.mark.parametrize("change", ["none", "NFC", "NFKC", "prefix space"])
+@pytest.mark.parametrize("change", ["none", "NFC", "NFKC", "prefix space", "a token of two words"])
 def test_the_prompts_kept_are_those_that_fit_when_each_is_tokenised(change, monkeypatch):
     monkeypatch.setattr(lengths, "BATCH", 3)
     tokenizer = AutoTokenizer.from_pretrained(toy.MODEL)
     if change == "prefix space":
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=True)]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    elif change == "a token of two words":
+        tokenizer.add_tokens(["a  a"])
     elif change != "none":
         tokenizer.backend_tokenizer.normalizer = getattr(normalizers, change)()
     # Each form of Unicode makes one of the last two longer.
-    texts = [piece * times for piece in ("a", "1", "é", "<|im_end|>", "\u0958", "\ufdfa") for times in (1, 40)]
+    texts = [piece * times for piece in ("a  ", "1", "é", "<|im_end|>", "\u0958", "\ufdfa") for times in (1, 40)]
     problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     sizes = [len(prompt_ids(tokenizer, problem)) for problem in problems]
     for room in {size - less for size in sizes for less in (0, 1)} - {min(sizes) - 1}:
         fitting = [problem for problem, size in zip(problems, sizes, strict=True) if size <= room]
         assert that_fit(problems, tokenizer, room + 8, 8) == fitting
+
+
+def test_words_add_up_to_the_length_of_the_prompt_when_tokens_merge():
+    pieces = ["a", "b", " ", " ", "  ", "\n", "\t", "\xa0", "\x1c", "'s", "1", "!", "é", "<|im_end|>"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=30)) for _ in range(300)]
+    tokenizer = AutoTokenizer.from_pretrained(toy.MODEL).train_new_from_iterator(texts, 600, show_progress=False)
+    problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+    assert lengths._cuts_at_words(tokenizer) and len(tokenizer) > 400
+    assert lengths._Ruler(tokenizer, 0).lengths(problems) == [len(prompt_ids(tokenizer, each)) for each in problems]
 
 
 def test_a_prompt_that_the_template_refuses_is_named():
