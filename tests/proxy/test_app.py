@@ -203,3 +203,22 @@ async def test_control_calls_get_through_with_2000_rollouts_open(rig):
     for replica in rig.replicas:
         replica.hold = False
     assert {answer.status for answer in await asyncio.gather(*rollouts)} == {200}
+
+
+RELEASED_ROUTES = [
+    *((path, body(1)) for path, body in PROMPTS.values()),
+    ("/pause?mode=keep", {}),
+    ("/resume", {}),
+    ("/v1/unload_lora_adapter", {"lora_name": "v1"}),
+    *((path, None) for path in ("/health", "/is_paused", "/server_info", "/v1/models", "/version")),
+    *((path, None) for path in ("/openapi.json", "/metrics", "/stats")),
+]
+
+
+async def test_every_route_of_the_first_release_is_served(rig):
+    await rig.start(1)
+    assert (await rig.load("v1")).status == 200
+    for path, body in RELEASED_ROUTES:
+        answer = await rig.call("GET" if body is None else "POST", path, json=body)
+        assert answer.status == 200, path
+    assert {"url", "up", "why_down", "open", "versions", "counts"} <= answer.json["replicas"][0].keys()

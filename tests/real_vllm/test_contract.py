@@ -1,4 +1,7 @@
-"""What TRL and the proxy rely on, asked of the embedded engine and of real vLLM alike."""
+"""What TRL and the proxy rely on, asked of the embedded engine and of real vLLM alike.
+
+The fake replica of the proxy's tests is asked too, wherever no model is needed.
+"""
 
 import asyncio
 import itertools
@@ -12,18 +15,23 @@ from safetensors.torch import load_file, save_file
 
 from lorasync.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
+from lorasync.sync.install import PERMANENT
 from lorasync.sync.policy import NOISE_FLOAT32
 from support.adapters import logprobs_of, random_adapter, toy_prompts
+from support.fake_replica import FakeReplica, on_a_thread
 from support.rig import Answer
 
 NAMES = (f"adapter-{number}" for number in itertools.count())
 (PROMPT,) = toy_prompts(1)
 LONG = {"max_tokens": 170, "ignore_eos": True}
+ENGINES = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
+fake_too = pytest.mark.parametrize("server", [*ENGINES, "fake"], indirect=True, scope="module")
 
 
 class Server:
     def __init__(self, url, tolerance):
         self.url, self.tolerance = url, tolerance
+        self.has_model = tolerance is not None
 
     async def call(self, method, path, body=None):
         async with aiohttp.request(method, self.url + path, json=body) as reply:
@@ -54,13 +62,18 @@ class Server:
         return choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=self.tolerance)
 
 
-@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.fixture(scope="module", params=ENGINES)
 def server(request, tmp_path_factory):
+    if request.param == "fake":
+        with on_a_thread(FakeReplica(model="toy", max_model_len=256)) as fake:
+            yield Server(fake.url, tolerance=None)
+        return
     with replicas(load_recipe(engine=request.param, replicas=1), tmp_path_factory.mktemp("bucket")) as started:
         # vLLM's CPU build holds adapters in bfloat16.
         yield Server(started.urls[0], tolerance=1e-4 if request.param == "embedded" else 0.03)
 
 
+@fake_too
 async def test_it_describes_itself(server):
     config = (await server.call("GET", "/server_info?config_format=json")).json["vllm_config"]
     assert (config["lora_config"]["max_loras"], config["lora_config"]["max_lora_rank"]) == (6, 1)
@@ -74,6 +87,7 @@ async def test_it_describes_itself(server):
     assert re.search(r'^vllm:cache_config_info\{.*kv_cache_size_tokens="\d+"', page, re.M)
 
 
+@fake_too
 async def test_an_adapters_life(server, tmp_path):
     policy = random_adapter(tmp_path, 1)
     name, loaded = await server.load(tmp_path)
@@ -81,8 +95,9 @@ async def test_an_adapters_life(server, tmp_path):
     cards = (await server.call("GET", "/v1/models")).json["data"]
     assert (cards[0]["id"], cards[0]["max_model_len"]) == ("toy", 256)
     assert {"id": name, "root": str(tmp_path), "parent": "toy", "max_model_len": None}.items() <= cards[-1].items()
-    assert server.agrees(await server.complete(name, max_tokens=30, seed=1), policy)
-    assert server.agrees(await server.complete(name, temperature=1.5, seed=2), policy, 1.5)
+    if server.has_model:
+        assert server.agrees(await server.complete(name, max_tokens=30, seed=1), policy)
+        assert server.agrees(await server.complete(name, temperature=1.5, seed=2), policy, 1.5)
 
     _, again = await server.load(tmp_path, name)
     assert again.status == 400 and "already been loaded" in again.json["error"]["message"]
@@ -102,6 +117,7 @@ def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+@fake_too
 @pytest.mark.parametrize(
     ("damage", "status", "fragment"),
     [
@@ -112,7 +128,6 @@ def cut(path, size):
         (lambda f: cut(f / "adapter_model.safetensors", 0), 500, "header too small"),
         (lambda f: cut(f / "adapter_config.json", 0), 500, "Expecting value"),
         (lambda f: random_adapter(f, 1, rank=4), 500, "greater than max_lora_rank"),
-        (lambda f: rename_tensors(f, "q_proj", "query"), 500, "target modules in"),
     ],
 )
 async def test_load_errors(server, tmp_path, damage, status, fragment):
@@ -120,6 +135,40 @@ async def test_load_errors(server, tmp_path, damage, status, fragment):
     damage(tmp_path / "a")
     _, answer = await server.load(tmp_path / "a")
     assert answer.status == status and fragment in answer.json["error"]["message"]
+    assert any(text in answer.text for text in PERMANENT) == (fragment in PERMANENT)
+    assert (await server.complete()).status == 200
+
+
+def edit_config(folder, without=None, **changes):
+    path = folder / "adapter_config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if key != without}))
+
+
+def as_if_for_another_model(folder):
+    path = folder / "adapter_model.safetensors"
+    save_file(
+        {key: tensor.repeat(1, 2) if "lora_A" in key else tensor for key, tensor in load_file(path).items()}, path
+    )
+
+
+LASTING_DAMAGE = {
+    "greater than max_lora_rank": lambda f: edit_config(f, r=4),
+    "target modules in": lambda f: rename_tensors(f, "q_proj", "query"),
+    "must match the size": as_if_for_another_model,
+    "support DoRA": lambda f: edit_config(f, use_dora=True),
+    "modules_to_save": lambda f: edit_config(f, modules_to_save=["lm_head"]),
+    "bias is not supported": lambda f: edit_config(f, bias="all"),
+    "Missing required configuration": lambda f: edit_config(f, without="lora_alpha"),
+}
+
+
+@pytest.mark.parametrize("text", PERMANENT)
+async def test_each_error_that_the_sync_takes_as_permanent_is_worded_so(server, tmp_path, text):
+    random_adapter(tmp_path, 1)
+    LASTING_DAMAGE[text](tmp_path)
+    _, answer = await server.load(tmp_path)
+    assert answer.status == 500 and text in answer.json["error"]["message"]
     assert (await server.complete()).status == 200
 
 
@@ -149,6 +198,7 @@ async def test_the_cache_is_kept_by_name_and_salt(server, tmp_path):
     assert await server.cached(first) == 0
 
 
+@fake_too
 @pytest.mark.parametrize(("query", "cached"), [("mode=keep", 0), ("mode=keep&clear_cache=false", 64)])
 async def test_a_pause_holds_requests_and_allows_loads(server, tmp_path, query, cached):
     random_adapter(tmp_path, 1)
@@ -159,9 +209,10 @@ async def test_a_pause_holds_requests_and_allows_loads(server, tmp_path, query, 
     assert (await server.call("GET", "/is_paused")).json == {"is_paused": True}
     assert not (await asyncio.wait([held], timeout=0.3))[0]
     assert (await server.post("/resume")).json == {"status": "resumed"}
-    assert await held == cached
+    assert await held == cached or not server.has_model
 
 
+@fake_too
 async def test_a_bare_pause_aborts(server):
     running = asyncio.create_task(server.complete(**LONG))
     await server.until_running(1)
@@ -170,6 +221,7 @@ async def test_a_bare_pause_aborts(server):
     await server.post("/resume")
 
 
+@fake_too
 async def test_a_reset_is_refused_while_requests_run_unless_forced(server):
     await server.complete()
     running = asyncio.create_task(server.complete(**LONG))
@@ -181,6 +233,7 @@ async def test_a_reset_is_refused_while_requests_run_unless_forced(server):
     assert len((await running).json["choices"][0]["token_ids"]) == 170
 
 
+@fake_too
 async def test_a_disconnect_frees_the_requests_blocks(server):
     running = asyncio.create_task(server.complete(**LONG))
     await server.until_running(1)

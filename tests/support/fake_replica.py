@@ -1,9 +1,16 @@
-"""A replica with no model: vLLM's routes and their pitfalls, and replies that say which weights answered."""
+"""A replica with no model: vLLM's routes and their pitfalls, and replies that say which weights answered.
+
+tests/real_vllm/test_contract.py holds it to real vLLM's behaviour, wherever that needs no model.
+"""
 
 import asyncio
+import contextlib
 import json
+import struct
+import threading
 from pathlib import Path
 
+import safetensors
 from aiohttp import web
 
 
@@ -11,12 +18,20 @@ def write_adapter(folder, effect=1.0, rank=1):
     """`effect` stands for the weights: it shifts every log-probability."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank}))
-    (folder / "adapter_model.safetensors").write_text(json.dumps({"effect": effect}))
+    header = json.dumps({"effect": {"dtype": "F64", "shape": [64], "data_offsets": [0, 512]}}).encode()
+    weights = struct.pack("<Q", len(header)) + header + struct.pack("<d", effect) * 64
+    (folder / "adapter_model.safetensors").write_bytes(weights)
     return str(folder)
 
 
-def error(status, message):
-    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+def read_effect(path):
+    """A real adapter counts as 1."""
+    tensors = dict(safetensors.deserialize(path.read_bytes()))
+    return struct.unpack_from("<d", tensors["effect"]["data"])[0] if "effect" in tensors else 1.0
+
+
+def error(status, message, param=None):
+    return web.json_response({"error": {"message": message, "param": param, "code": status}}, status=status)
 
 
 class FakeReplica:
@@ -24,6 +39,7 @@ class FakeReplica:
         self.settings = {
             "model": "base",
             "version": "0.27.1",
+            "max_model_len": 4096,
             "seed": seed,
             "dtype": "torch.float32",
             "logprobs_mode": "processed_logprobs",
@@ -46,7 +62,7 @@ class FakeReplica:
         self.lora_routes = True
         self.read_s = 0  # how long a load takes. As in vLLM, no token comes meanwhile
         self.reading = 0
-        self.open = self.times_paused = self.aborted = self.tokens = 0
+        self.open = self.times_paused = self.times_aborted = self.aborted = self.tokens = 0
 
     async def start(self):
         self.adapters, self.cache, self.paused, self.tokens = {}, {}, False, 0
@@ -89,7 +105,8 @@ class FakeReplica:
             case "/pause" | "/resume":
                 self.paused = request.path == "/pause"
                 self.times_paused += self.paused
-                return web.json_response({})
+                self.times_aborted += self.paused and request.query.get("mode", "abort") == "abort"
+                return web.json_response({"status": "paused" if self.paused else "resumed"})
             case "/reset_prefix_cache":
                 success = not self.open or request.query.get("reset_running_requests") == "true"
                 if success:
@@ -113,9 +130,10 @@ class FakeReplica:
                 kept = {k: v and {x: y for x, y in v.items() if x != "hf_token"} for k, v in config.items()}
                 return web.json_response({"vllm_config": kept | {"model_config": s}, "vllm_env": {"SECRET": "x"}})
             case "/v1/models":
-                cards = [{"id": s["model"], "root": s["model"], "parent": None, "max_model_len": 4096}]
+                cards = [{"id": s["model"], "root": s["model"], "parent": None, "max_model_len": s["max_model_len"]}]
                 cards += [
-                    {"id": n, "root": p, "parent": "base", "max_model_len": None} for n, (p, _) in self.adapters.items()
+                    {"id": n, "root": p, "parent": s["model"], "max_model_len": None}
+                    for n, (p, _) in self.adapters.items()
                 ]
                 return web.json_response({"data": cards})
             case "/metrics":
@@ -123,7 +141,9 @@ class FakeReplica:
                     "num_requests_running": self.open,
                     "num_requests_waiting": 0,
                     "kv_cache_usage_perc": 0.25,
+                    "prompt_tokens_total": 0,
                     "generation_tokens_total": self.tokens,
+                    "num_preemptions_total": 0,
                 }
                 lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in samples.items()]
                 return web.Response(text="".join(lines) + 'vllm:cache_config_info{kv_cache_size_tokens="1000"} 1\n')
@@ -141,23 +161,21 @@ class FakeReplica:
             return error(400, f"The lora adapter '{name}' has already been loaded.")
         if not (folder / "adapter_config.json").exists():
             return error(404, f"No adapter found for {folder}")
-        if (rank := json.loads((folder / "adapter_config.json").read_text())["r"]) > self.settings["max_lora_rank"]:
-            return error(500, f"LoRA rank {rank} is greater than max_lora_rank 1.")
-        if not (folder / "adapter_model.safetensors").exists():
-            return error(500, f"{folder} doesn't contain tensors")
         try:
-            self.adapters[name] = (
-                str(folder),
-                json.loads((folder / "adapter_model.safetensors").read_text())["effect"],
-            )
-        except ValueError:
-            return error(500, "Error while deserializing header: incomplete metadata")
+            rank, limit = json.loads((folder / "adapter_config.json").read_text())["r"], self.settings["max_lora_rank"]
+            if rank > limit:
+                return error(500, f"LoRA rank {rank} is greater than max_lora_rank {limit}.")
+            self.adapters[name] = str(folder), read_effect(folder / "adapter_model.safetensors")
+        except FileNotFoundError:
+            return error(500, f"{folder} doesn't contain tensors")
+        except (ValueError, safetensors.SafetensorError) as damage:
+            return error(500, str(damage))
         return web.Response(text="Success")
 
     async def complete(self, request, body):
         name = body.get("model") or self.settings["model"]
         if name != self.settings["model"] and name not in self.adapters:
-            return error(404, f"The model `{name}` does not exist.")
+            return error(404, f"The model `{name}` does not exist.", "model")
         if body.get("max_tokens", 1) > 4096:
             return error(400, "This model's maximum context length is 4096 tokens.")
         if body.get("user") == "poison":
@@ -165,13 +183,18 @@ class FakeReplica:
         effect = self.adapters[name][1] if name in self.adapters and not self.ignores_adapters else 0
         effect = effect if name in self.adapters else self.leaks_into_base
         is_rollout = body.get("max_tokens") != 1
+        times_aborted = self.times_aborted
+        steps = body["max_tokens"] if body.get("ignore_eos") else 0
         self.open += 1
         try:
             if body.get("stream"):
                 stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
                 await stream.prepare(request)
                 await stream.write(b"data: first\n\n")
-            while self.stuck or self.paused or self.reading or (self.hold and is_rollout):
+            while self.stuck or self.paused or self.reading or (self.hold and is_rollout) or steps > 0:
+                if self.times_aborted != times_aborted:
+                    break
+                steps -= not self.paused
                 self.cache.setdefault(name, effect)
                 await asyncio.sleep(0.01 if self.open < 100 else 0.2)
         except asyncio.CancelledError:
@@ -180,7 +203,11 @@ class FakeReplica:
         finally:
             self.open -= 1
         self.tokens += 1
-        logprob = -2.0 + effect + self.rounding
+        choice = {
+            "finish_reason": self.finish_reason if self.times_aborted == times_aborted else "abort",
+            "token_ids": [7] * body.get("max_tokens", 5),
+            "logprobs": {"top_logprobs": [{"token_id:7": -2.0 + effect + self.rounding}]},
+        }
         if body.get("stream"):
             await stream.write(b"data: [DONE]\n\n")
             return stream
@@ -189,9 +216,23 @@ class FakeReplica:
                 "model": name,
                 "weights": effect,
                 "cache_from": self.cache.setdefault(name, effect),
-                "choices": [
-                    {"finish_reason": self.finish_reason, "logprobs": {"top_logprobs": [{"token_id:7": logprob}]}}
-                ],
+                "choices": [choice],
                 "usage": {"prompt_tokens": 40, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 32}},
             }
         )
+
+
+@contextlib.contextmanager
+def on_a_thread(replica):
+    """For blocking tests, and for a replica that outlives one test's event loop."""
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(replica.start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield replica
+    finally:
+        asyncio.run_coroutine_threadsafe(replica.stop(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
