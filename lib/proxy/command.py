@@ -39,7 +39,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
 
     add("--port", "on 127.0.0.1", type=int, default=8000)
     add("--replica", "once for each", dest="replicas", action="append", default=[], metavar="URL")
-    add("--replicas-file", "one URL a line; new lines join while it runs", type=Path, metavar="PATH")
+    add("--replicas-file", "one URL a line; new lines join later", type=Path, metavar="PATH")
     add("--token-env", "the environment variable with the replicas' bearer token", metavar="NAME")
     add("--sync", "whether to pause", choices=["overlap", "pause"], default=ProxyConfig.sync)
     add("--routing", "how to choose a replica", choices=RULES, default=ProxyConfig.routing)

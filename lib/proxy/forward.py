@@ -36,7 +36,7 @@ class _TakenBack(Trouble):
 
 
 class Forwarder:
-    """Sends each rollout to one replica, and to another if that fails. Writes `Replica.rollouts`."""
+    """Sends each rollout to one replica, and to another if that fails."""
 
     def __init__(self, fleet: Fleet, broadcast: Broadcast, router: Router, records: Records) -> None:
         self._fleet, self._broadcast = fleet, broadcast
@@ -144,7 +144,7 @@ class Forwarder:
             if stream is None or not stream.prepared:
                 raise (_TakenBack if deadline.expired() else Trouble)(describe(error)) from error
             self.losses.add(replica, time.monotonic() - started, by_proxy=deadline.expired())
-            if request.transport:  # too late to retry, and a clean end would pass for a whole answer
+            if request.transport:  # too late to retry, and a clean end would look whole
                 request.transport.close()
             return stream
         finally:

@@ -68,8 +68,8 @@ class Pool(Watcher):
         )
 
     async def _read_metrics(self, replica: Replica) -> None:
-        progress, open_before = self._progress[replica], len(replica.rollouts)
-        if not replica.up and not open_before:
+        progress = self._progress[replica]
+        if not replica.up and not replica.rollouts:
             progress.tokens = None
             return
         try:
@@ -79,7 +79,8 @@ class Pool(Watcher):
             return
         progress.visible = True
         if figures:
-            self._records.add("replicas", {"replica": replica.index, "open": len(replica.rollouts), **figures})
+            row = {"replica": replica.index, "open": len(replica.rollouts), **figures}
+            self._records.add("replicas", row)
         if "generation_tokens" in figures:
             tokens = figures["generation_tokens"] + figures.get("prompt_tokens", 0)
             if tokens < (progress.tokens or 0):
@@ -90,20 +91,20 @@ class Pool(Watcher):
             self._fleet.event("warning", replica, warning=warning)
 
     async def _judge_progress(self, replica: Replica) -> None:
-        """Time is counted in polls and not by the clock, so a proxy that stood still blames nobody."""
-        progress = self._progress[replica]
+        """Time is counted in polls, so a proxy that stood still blames nobody."""
+        progress, open_now = self._progress[replica], len(replica.rollouts)
         signs = (progress.tokens, replica.answered)
         cannot_tell = progress.tokens is None and replica.up
-        if signs != progress.last_signs or not replica.rollouts or cannot_tell:
+        if signs != progress.last_signs or not open_now or cannot_tell:
             progress.last_signs, progress.quiet_s, progress.loading_s = signs, 0.0, 0.0
-        elif replica.loading and progress.loading_s < LOAD_TRY_TIMEOUT_S:
+        elif replica.loading and self._is_well(replica) and progress.loading_s < LOAD_TRY_TIMEOUT_S:
             progress.loading_s += self._poll_s  # limited, for a stuck engine never ends a load
         elif not replica.paused:
             progress.quiet_s += self._poll_s
 
         patience_s = self._stall_s if progress.visible else self._stall_s * UNSEEN_PATIENCE
         if progress.quiet_s >= patience_s:
-            why = f"no token in {progress.quiet_s:.0f} s, with {len(replica.rollouts)} rollouts open"
+            why = f"no token in {progress.quiet_s:.0f} s, with {open_now} rollouts open"
             self._set_aside(replica, why)
             self._relieve(replica)
 
@@ -124,7 +125,8 @@ class Pool(Watcher):
         try:  # a request of our own tells a broken replica from a request that breaks any
             await replica.make_a_token()
         except Trouble as trouble:
-            self._set_aside(replica, f"its rollouts fail, and so does a test: {trouble}")
+            if not isinstance(trouble.__cause__, TimeoutError):  # it may only have a long queue
+                self._set_aside(replica, f"its rollouts fail, and so does a test: {trouble}")
 
     def _let_in(self, replica: Replica) -> None:
         sizes = [info.get("cache_config", "block_size") or 16 for info in self._fleet.info.values()]

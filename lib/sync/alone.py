@@ -14,9 +14,11 @@ from .watch import Watcher
 class Sync:
     """Entering checks the replicas, and raises Misconfigured if one has the wrong flags.
 
-    async with Sync(["http://node1:8000", "http://node2:8000"]) as sync:
-        await sync.load("v1", "/shared/v1")
-        url = sync.servers("v1")[0]
+        async with Sync(["http://node1:8000", "http://node2:8000"]) as sync:
+            await sync.load("v1", "/shared/v1")
+            url = sync.servers("v1")[0]
+
+    Until the block ends, it watches the replicas and refills any that comes back empty.
     """
 
     def __init__(self, urls: Sequence[str], token: str | None = None, expected: Expected | None = None) -> None:

@@ -74,7 +74,7 @@ class Fleet:
 
     @contextlib.contextmanager
     def surviving(self) -> Iterator[None]:
-        """Record an unforeseen error and go on. Nobody awaits background work, so none would see it."""
+        """Record an unforeseen error and go on. In background work, nobody else would see it."""
         try:
             yield
         except Exception as error:

@@ -40,7 +40,7 @@ class Inspector:
             await self._hear_the_others(version, replica)
 
     def warn_if_inert(self, live: Reversible[Version]) -> None:
-        """With no witness nothing is sure, but adapters that never have an effect deserve a word."""
+        """With no witness nothing is sure, but adapters with no effect deserve a word."""
         probed = (probes for probes in map(_probes, reversed(live)) if probes)
         newest_gaps = {probe.gap for probe in next(probed, {}).values()}
         self._inert_versions = self._inert_versions + 1 if newest_gaps == {0} else 0

@@ -17,7 +17,7 @@ class _State(msgspec.Struct):
 class Pause:
     """A pause that is passed on is a lease, so it ends even if the trainer dies.
 
-    It is `active` from `pause` until `resume`, a failed load, or `lease_s` of the trainer's silence.
+    It is `active` from `pause` until `resume`, a failed load, or `lease_s` of silence.
     """
 
     def __init__(self, fleet: Fleet, overlap: bool, lease_s: float = 10.0) -> None:

@@ -16,7 +16,7 @@ import msgspec
 from .replica import Replica, Trouble
 
 K = TypeVar("K", bound=Hashable)
-Scores = Sequence[Sequence[float]]  # for each text, the log-probabilities of the likeliest next tokens
+Scores = Sequence[Sequence[float]]  # each text's top log-probabilities for the next token
 
 TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
 TOP_TOKENS = 5

@@ -66,7 +66,7 @@ class Replica:
             self.headers["Authorization"] = f"Bearer {token}"
         self.standing = Standing.DOWN  # Watcher
         self.why_down = "not reached yet"  # Watcher
-        self.paused = False  # Pause
+        self.paused = False  # Pause; the Watcher clears it when the replica is set aside
         self.loading = False  # Installer: vLLM makes no token while it reads an adapter
         self.listed: dict[str, dict[str, Any]] = {}  # list_models: /v1/models, base model first
         self.idle_base: Sequence[Sequence[float]] | None = None  # policy.take_baseline
@@ -85,6 +85,11 @@ class Replica:
     @property
     def unusable(self) -> bool:
         return self.standing is Standing.UNUSABLE
+
+    @unusable.setter
+    def unusable(self, unusable: bool) -> None:
+        if unusable or self.unusable:
+            self.standing = Standing.UNUSABLE if unusable else Standing.DOWN
 
     @property
     def base_model(self) -> str:

@@ -21,11 +21,11 @@ async def none_was_lost(rig, rollouts):
 
 @pytest.mark.parametrize("slow", [[0, 1], [1]])
 async def test_a_slow_read_of_an_adapter_is_no_stall(rig, slow):
-    await rig.start(stall_s=0.2)
+    await rig.start(stall_s=0.4)
     await rig.load("v1")
     rollouts = await rig.open_rollouts("v1")
     for index in slow:
-        rig.replicas[index].read_s = 0.6
+        rig.replicas[index].read_s = 1.0
     assert (await rig.load("v2")).status == 200
     await none_was_lost(rig, rollouts)
     assert not rig.events("down")
@@ -83,11 +83,11 @@ async def test_a_gateway_that_refuses_new_requests_for_a_while_costs_nothing(rig
 
 
 async def test_a_proxy_that_stood_still_blames_nobody(rig):
-    await rig.start(stall_s=0.3, silent_s=0.3)
+    await rig.start(stall_s=0.5, silent_s=0.3)
     rollouts = await rig.open_rollouts("base")
-    for gateway in rig.gateways:  # the calls under way time out meanwhile
+    for gateway in rig.gateways:  # stands for the calls under way, which time out meanwhile
         gateway.faults = [Fault("status", "/health", times=1), Fault("status", "/metrics", times=1)]
-    time.sleep(0.6)
+    time.sleep(0.7)
     await asyncio.sleep(0.2)
     await none_was_lost(rig, rollouts)
     assert not rig.events("down")
