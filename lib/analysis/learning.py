@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import pandas as pd
 
 from ..sync.policy import NOISE_16_BIT
+from .replicas import STEPS_IN_A_ROW, outliers
 from .runs import Run
 
 # Run 1 of huggingface.co/blog/asyncgrpo-lora-hfjobs: the mean reward of each 50 steps.
@@ -75,6 +76,18 @@ def policy_mismatch(run: Run) -> Finding:
             f"the policy check found replica {replicas} serving the base model, for {barred.name.nunique()} versions"
         )
         return Finding("yes", f"{reason}. It was kept from their rollouts. Restart it.")
+    if found := outliers(run):
+        reasons = [
+            f"replica {replica} was {ratio:.1f} times as far from the trainer as the others, in {STEPS_IN_A_ROW} "
+            f"comparisons in a row up to step {step}"
+            for replica, step, ratio in found
+        ]
+        return Finding("suspected", f"{'; '.join(reasons)}. It may serve the base model or an old adapter: restart it.")
+    return _from_all_replicas(run)
+
+
+def _from_all_replicas(run: Run) -> Finding:
+    """What the mean over all rollouts says. It names nobody, but also sees a fault that every replica has."""
     name = next((name for name in CLEARLY_APART if len(run.series(name))), None)
     if name is None:
         return Finding("unknown", "the records hold no `kl`, and `ratio` is near 1 whichever policy sampled.")

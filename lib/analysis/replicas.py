@@ -1,0 +1,56 @@
+"""Compares the replicas with each other. One that serves older weights is further from the trainer than the rest."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from .runs import Run
+
+# Set on the runs in data/runs/replica-kl.json. train/replica_kl.py defines `shift` and `doubt`.
+FURTHER = 1.25  # times the other replicas' shift
+ROUNDING = 0.03  # a smaller difference in shift may come from bfloat16
+LEAST_DOUBT = 1.0  # as much as four tokens at even odds
+STEPS_IN_A_ROW = 3
+
+
+class Outlier(NamedTuple):
+    """A replica that stood out, the step at which that became clear, and its shift then as a multiple of the rest's."""
+
+    replica: int
+    step: int
+    ratio: float
+
+
+def fair_steps(run: Run) -> dict[int, pd.DataFrame]:
+    """For each replica, its `own` shift and the `others`', at the steps where the two can be compared.
+
+    Those are the steps where its rollouts are no staler than theirs, and both sides had real choices to make.
+    """
+    shift, doubt, staleness = (_by_replica(run, name) for name in ("shift", "doubt", "staleness"))
+    compared = {}
+    for replica in shift:
+        weights = doubt.drop(columns=replica)
+        total = weights.sum(axis=1)
+        their_shift = (shift * weights).sum(axis=1) / total
+        their_staleness = (staleness * weights).sum(axis=1) / total
+        no_staler = staleness[replica] <= their_staleness + 1e-6
+        enough = (doubt[replica] >= LEAST_DOUBT) & (total >= LEAST_DOUBT)
+        compared[replica] = pd.DataFrame({"own": shift[replica], "others": their_shift})[no_staler & enough]
+    return compared
+
+
+def outliers(run: Run) -> list[Outlier]:
+    found = []
+    for replica, steps in fair_steps(run).items():
+        further = (steps.own > FURTHER * steps.others) & (steps.own > steps.others + ROUNDING)
+        clear = further.rolling(STEPS_IN_A_ROW).sum() == STEPS_IN_A_ROW
+        if clear.any():
+            streak = steps.loc[: clear.idxmax()].tail(STEPS_IN_A_ROW)
+            found.append(Outlier(replica, int(streak.index[-1]), float(streak.own.sum() / streak.others.sum())))
+    return found
+
+
+def _by_replica(run: Run, name: str) -> pd.DataFrame:
+    """A column for each replica that has a shift."""
+    numbers = [column.rpartition("_")[2] for column in run.metrics.filter(regex=r"^shift/replica_\d+$")]
+    return run.metrics.reindex(columns=[f"{name}/replica_{n}" for n in numbers]).set_axis([*map(int, numbers)], axis=1)
