@@ -98,12 +98,13 @@ def without_units(answer: str, gold: str) -> tuple[str, str] | None:
     return answer, gold
 
 
-def doubtful_answers(answers: Iterable[str]) -> list[str]:
+def doubtful_answers(answers: Iterable[str | list[str]]) -> list[str]:
     """Warnings about gold answers that a right reply may fail to match: one sentence for each kind."""
-    answers = [answer for answer in answers if not answer.isalnum()]
+    lists = ([answer] if isinstance(answer, str) else answer for answer in answers)
+    texts = [text for accepted in lists for text in accepted if not text.isalnum()]
     warnings = []
     for pattern, doubt in _DOUBTS:
-        if found := list(filter(pattern.search, answers)):
+        if found := list(filter(pattern.search, texts)):
             warnings.append(f"{len(found):,} of the answers, such as {found[0][:60]!r}, {doubt}.")
     return warnings
 

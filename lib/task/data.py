@@ -21,6 +21,7 @@ ASK_FOR_BOX = "\n\nWork it out, then give the final answer in \\boxed{}."
 TRLS_OWN_NAMES = ("prompt", "prompts", "completion", "completions", "completion_ids", "answer")
 PROGRESS_EVERY = 50_000
 _TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average):?\s*", re.IGNORECASE)
+_WORKING = re.compile(r"\A.*^####", re.DOTALL | re.MULTILINE)  # in GSM8K, the answer follows that mark
 
 Row = dict[str, Any]
 
@@ -38,11 +39,14 @@ def load_problems(
 ) -> list[Problem]:
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
-    With `own_reward` the other columns are kept, and the set need have no answers. `say` gets progress lines.
+    With `own_reward` the other columns are kept, and the set need have no answers.
+    `say` gets progress lines, and the names of columns that are left out.
     """
+    # A reward of one's own gets `final_answer` under that name.
+    usual_answers = ("answer", "reward_model.ground_truth", *([] if own_reward else ["final_answer"]))
     reader = _RowReader(
-        prompt_names=(_name(prompt_column),) if prompt_column else ("prompt", "problem"),
-        answer_names=(_name(answer_column),) if answer_column else ("answer", "reward_model.ground_truth"),
+        prompt_names=(_name(prompt_column),) if prompt_column else ("prompt", "problem", "question"),
+        answer_names=(_name(answer_column),) if answer_column else usual_answers,
         suffix=prompt_suffix,
         own_reward=own_reward,
         needs_answers=bool(answer_column) or not own_reward,
@@ -56,9 +60,13 @@ def load_problems(
             say(f"Read {len(problems):,} problems.")
     if not problems:
         raise InputError(f"{source} holds no problems.")
-    for problem in problems:  # TRL keeps them in Arrow, where every row has every column
+    if say and (unused := sorted(reader.unused - {"", "pass_rate"})):  # `filter` adds that one
+        say(f"Columns that are not used: {', '.join(unused)}.")
+    for problem in problems:  # TRL keeps them in Arrow, where every row has every column, with one type
         for name in reader.types:
             problem.setdefault(name, None)
+        if reader.lists_answers and isinstance(problem["answer"], str):
+            problem["answer"] = [problem["answer"]]
     return problems
 
 
@@ -79,6 +87,8 @@ class _RowReader:
 
     def __post_init__(self) -> None:
         self.types: dict[str, Any] = {}  # of the columns kept for an own reward
+        self.unused: set[str] = set()
+        self.lists_answers = False
         self._first_unanswered = ""  # the complaint, should another row turn out to have an answer
 
     def read(self, row: Any, where: str) -> Problem:
@@ -89,6 +99,10 @@ class _RowReader:
         if answer_key and self._first_unanswered:
             raise InputError(self._first_unanswered)
         self.needs_answers |= bool(answer_key)
+        by_default = len(self.prompt_names) > 1
+        if by_default and _name(prompt_key) == "question" and isinstance(answer, str):
+            answer = _WORKING.sub("", answer)
+        used = (prompt_key, answer_key)
         try:
             _refuse_a_total(prompt or next(iter(row.values())), answer)
             problem: Problem = {"prompt": self._prompt(row, prompt_key, prompt)}
@@ -97,26 +111,34 @@ class _RowReader:
             elif not self._first_unanswered:
                 self._first_unanswered = f"{where}: {self._bad_answer(row, answer)}"
             if self.own_reward:
-                problem |= self._other_columns(row, (prompt_key, answer_key))
+                problem |= self._other_columns(row, used)
+            self.unused |= _unused(tuple(row), used, self.own_reward)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         return problem
 
     def _prompt(self, row: Row, key: str, prompt: Any) -> list[dict[str, Any]]:
-        if messages := to_messages(prompt, self.suffix, ASK_FOR_BOX if _name(key) == "problem" else ""):
+        is_bare = _name(key) == "problem" or _name(key) in self.prompt_names[1:]
+        if messages := to_messages(prompt, self.suffix, ASK_FOR_BOX if is_bare else ""):
             return messages
         names = " or ".join(f"`{name}`" for name in reversed(self.prompt_names))
         found = _what_is_there(row, prompt, "prompt_column")
         raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
 
     def _answer(self, row: Row, answer: Any) -> Any:
-        if text := _as_text(answer):
-            return text
-        raise InputError(self._bad_answer(row, answer))
+        if self.own_reward and isinstance(answer, bool):
+            return self._typed("answer", answer)
+        texts = [_as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
+        if not texts or not all(texts):
+            raise InputError(self._bad_answer(row, answer))
+        if self.own_reward:
+            self._typed("answer", "text")  # so that no other row has a boolean
+        self.lists_answers |= isinstance(answer, list)
+        return texts if isinstance(answer, list) else texts[0]
 
     def _bad_answer(self, row: Row, answer: Any) -> str:
         found = _what_is_there(row, answer, "answer_column")
-        return f"`{self.answer_names[0]}` must be text or a number, and not empty. {found}"
+        return f"`{self.answer_names[0]}` must be text, a number or a list of them, and not empty. {found}"
 
     def _other_columns(self, row: Row, used: tuple[str, str]) -> Row:
         others = {}
@@ -142,6 +164,13 @@ def _name(key: str) -> str:
 @functools.lru_cache(maxsize=256)
 def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
     return {_name(key): key for key in keys}
+
+
+@functools.lru_cache(maxsize=256)
+def _unused(keys: tuple[str, ...], used: tuple[str, str], own_reward: bool) -> frozenset[str]:
+    read = {_name(key).partition(".")[0] for key in used} | set(map(_name, used))
+    left = (key for key in keys if _name(key) not in read)
+    return frozenset(key for key in left if not own_reward or _name(key) in TRLS_OWN_NAMES)
 
 
 def _pick(row: Any, names: Sequence[str]) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from ..errors import InputError
+from .tables import plain
 
 Message = dict[str, Any]
 
@@ -24,7 +25,7 @@ def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "") -> list[Mes
     if not isinstance(prompt, list):
         return []
     messages = [_message(each) for each in prompt]
-    if not messages or not all(messages):
+    if not all(messages) or not any(message["content"] for message in messages):
         return []
     if messages[-1]["role"] in _THE_MODELS_ROLES:
         raise InputError("the prompt ends in the assistant's reply, which the model is to write. Remove that message.")
@@ -37,10 +38,20 @@ def _message(written: Any) -> Message:
     if not isinstance(written, dict):
         return {}
     fields = {key.strip().lower(): value for key, value in written.items() if isinstance(key, str)}
-    role, content = fields.get("role"), fields.get("content")
-    if not all(isinstance(value, str) and value for value in (role, content)):
+    role, content, calls = fields.get("role"), fields.get("content"), fields.get("tool_calls")
+    if calls and content is None:
+        content = ""
+    if not role or not isinstance(role, str) or not isinstance(content, str):
         return {}
-    return {"role": sys.intern(str(role).strip().lower()), "content": str(content)}
+    message: Message = {"role": sys.intern(role.strip().lower()), "content": str(content)}
+    if message["role"] == "tool":
+        message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if fields.get(key)}
+    if calls:
+        try:
+            message["tool_calls"] = plain(calls)
+        except ValueError as error:
+            raise InputError(f"`tool_calls` {error}.") from None
+    return message
 
 
 def _add_suffix(messages: list[Message], suffix: str) -> None:

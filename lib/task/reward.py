@@ -108,8 +108,13 @@ def grader_failures() -> int:
     return _grader.failures
 
 
-def is_correct(completion: str, gold: str) -> bool:
-    """Whether the completion's last boxed answer equals `gold`. Safe on any thread. docs/grader.md has the rules."""
+def is_correct(completion: str, gold: str | Sequence[str]) -> bool:
+    """Whether the completion's last boxed answer equals `gold`, or any of several. Safe on any thread.
+
+    docs/grader.md has the rules.
+    """
+    if not isinstance(gold, str):
+        return any(is_correct(completion, accepted) for accepted in gold)
     answer = last_boxed(completion)
     if not answer:
         return False
@@ -145,7 +150,7 @@ class BoxedReward:
         self,
         completions: Sequence[Sequence[dict[str, str]]],
         completion_ids: Sequence[Sequence[int]],
-        answer: Sequence[str],
+        answer: Sequence[str | Sequence[str]],
         **_: Any,
     ) -> list[float]:
         return [

@@ -197,9 +197,17 @@ def _parquet(path: Path) -> Rows:
 
 
 def _hub(name: str, split: str, subset: str) -> Rows:
-    from datasets import load_dataset
+    from datasets import DatasetDict, load_dataset, load_from_disk
     from datasets.exceptions import DatasetsError
 
+    if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
+        try:
+            saved = load_from_disk(name)
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{name} cannot be read as a folder from save_to_disk: {error}") from error
+        if isinstance(saved, DatasetDict) and split not in saved:
+            raise InputError(f"{name} has no split {split!r}. Set split to one of {list(saved)}.")
+        return _numbered(saved[split] if isinstance(saved, DatasetDict) else saved)
     if Path(name).is_dir() and not any(Path(name).rglob("*.parquet")):
         raise InputError(f"{name} is a folder with no Parquet files. Name the file in it.")
     try:

@@ -17,6 +17,7 @@ from lorasync.errors import InputError
 from lorasync.local import toy
 from lorasync.task import data, lengths
 from lorasync.task.data import ASK_FOR_BOX, load_problems, prompt_ids, save_problems, that_fit
+from lorasync.task.reward import is_correct
 
 CLEAN = '{"prompt": "Café?", "answer": "007"}\n{"prompt": "b\u2028c", "answer": 1.50}\n'
 CHAT = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
@@ -56,7 +57,7 @@ def test_the_sanity_sets_hub_layout(tmp_path):
         ("", "no problems"),
         ("My problems\n" + CLEAN, "line 1: not JSON"),
         (CLEAN + '{"prompt": "a"}', "line 3: `answer`"),
-        (CLEAN + '{"question": "a", "answer": "1"}', "line 3: needs `problem`.*question"),
+        (CLEAN + '{"query": "a", "answer": "1"}', "line 3: needs .*`problem`.*query"),
         (json.dumps({"prompt": [{"role": "user"}], "answer": "1"}), "line 1: needs"),
         ("[1]", "line 1: expected an object"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
@@ -122,9 +123,9 @@ def test_every_format_gives_the_same_problems_under_named_columns(tmp_path, name
         ("a.csv", CSV + "Add 1, 2 and 3,6\n", "line 7: .*more cells than the header"),
         ("a.csv", CSV + '"Never closed,6\nb,7\n', "line 7: not a valid CSV row"),
         ("a.csv", CSV + "No answer\n", "line 7: `answer`"),
-        ("a.csv", CSV + '"[{""role"": ""user"", ""cont",1\n', "line 7: needs `problem`"),
+        ("a.csv", CSV + '"[{""role"": ""user"", ""cont",1\n', "line 7: needs .*`problem`"),
         ("a.csv", CSV.encode("cp1252"), "line 2: not UTF-8"),
-        ("a.csv", "question,gold\na,1\n", "starts with 'question,gold'.*prompt_column"),
+        ("a.csv", "query,gold\na,1\n", "starts with 'query,gold'.*prompt_column"),
         ("a.csv", "prompt,answer,Answer\na,1,2\n", "line 1: two columns"),
         ("a.csv", "prompt,answer\n", "no problems"),
         ("a.csv", "", "no header"),
@@ -278,3 +279,41 @@ def test_reading_json_lines_imports_no_large_library():
         "assert not {'torch', 'transformers', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_gsm8k_loads_with_no_settings_and_unused_columns_are_named(tmp_path):
+    row, lines = {"question": "How many?", "answer": "2*617=<<2*617=1234>>1234\n#### 1,234", "idx": 3}, []
+    assert pairs(saved(tmp_path, "a.jsonl", json.dumps(row), say=lines.append)) == [
+        ("How many?" + ASK_FOR_BOX, "1,234")
+    ]
+    assert lines == ["Columns that are not used: idx."]
+    assert pairs(load_problems(tmp_path / "a.jsonl", prompt_column="question")) == [("How many?", row["answer"])]
+
+
+def test_any_listed_answer_is_accepted_and_the_column_has_one_type(tmp_path):
+    rows = '{"question": "a", "final_answer": "7"}\n{"question": "b", "final_answer": ["$2$", 3]}'
+    answers = [problem["answer"] for problem in saved(tmp_path, "a.jsonl", rows)]
+    assert answers == [["7"], ["$2$", "3"]]
+    assert [is_correct(f"\\boxed{{{n}}}", answers[1]) for n in (2, 3, 4)] == [True, True, False]
+
+
+def test_an_own_reward_may_have_booleans_for_answers(tmp_path):
+    row = '{"prompt": "a", "answer": false}\n'
+    assert saved(tmp_path, "a.jsonl", row, own_reward=True)[0]["answer"] is False
+    with pytest.raises(InputError, match="line 2: `answer` must have one type"):
+        saved(tmp_path, "a.jsonl", '{"prompt": "b", "answer": "no"}\n' + row, own_reward=True)
+
+
+def test_messages_keep_their_tool_calls(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    result = {"role": "tool", "content": "", "name": "add"}
+    (problem,) = load(tmp_path, json.dumps({"prompt": [CHAT[1], call, result], "answer": 1}))
+    assert problem["prompt"] == [CHAT[1], call | {"content": ""}, result]
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    dataset = datasets.Dataset.from_list([{"prompt": "a", "answer": "1"}])
+    datasets.DatasetDict(test=dataset).save_to_disk(tmp_path)
+    assert pairs(load_problems(tmp_path, "test")) == pairs(load_problems(tmp_path / "test")) == [("a", "1")]
+    with pytest.raises(InputError, match=r"no split 'train'.*test"):
+        load_problems(tmp_path)
