@@ -15,7 +15,8 @@ ON_A_CPU: dict[str, Any] = {
 
 # The five runs of huggingface.co/blog/asyncgrpo-lora-hfjobs, each as a change to the one before.
 # expected_step_s is the published step plus a quarter of the published sync. Runs 3 and 4 report no step, so theirs is
-# run 5's plus run 3's wait for rollouts; run 2 reports no sync, so its is run 1's.
+# run 5's plus run 3's wait for rollouts; run 2 reports no sync, so its is run 1's. A plan scales the figure to whatever
+# model, length, batch and hardware the recipe has.
 _RUN1: dict[str, Any] = {
     "backend": "jobs",
     "engine": "vllm",
@@ -36,6 +37,7 @@ _RUN1: dict[str, Any] = {
     "routing": "published",
     "retry_s": 2.0,
     "checkpoint_every": 50,
+    "keep_checkpoints": 3,  # the mount lists every folder that it has seen, and the Hub limits such calls
     "ranks": 2,
     "micro_batch": 1,
     "accumulation": 64,
@@ -71,7 +73,7 @@ _RUN6 = _RUN5 | {
     "max_cost_usd": 30,
 }
 
-# The cheapest run that still shards over two GPUs, syncs a trained adapter and saves checkpoints. Its pace is a guess.
+# The cheapest run that still shards over two GPUs, syncs a trained adapter and saves checkpoints.
 _SMOKE = _RUN5 | {
     "steps": 6,
     "checkpoint_every": 3,
@@ -83,7 +85,6 @@ _SMOKE = _RUN5 | {
     "gradient_checkpointing": True,
     "in_flight": 64,
     "queue_size": 64,
-    "expected_step_s": 40,
     "max_cost_usd": 4,
 }
 

@@ -56,7 +56,7 @@ def test_live_false_as_a_string_never_calls_the_hub(name, hub, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "jobs"),
-    [("02_bucket_setup", ["reader", "writer"]), ("04_job_launch", ["watchdog", "replica-0", "trainer"])],
+    [("02_bucket_setup", ["rehearsal", "reader", "writer"]), ("04_job_launch", ["watchdog", "replica-0", "trainer"])],
 )
 def test_live_cells_against_the_stand_in(name, jobs, hub, tmp_path):
     execute(name, tmp_path / "run", "-p", "LIVE", "True", "-p", "RECIPE", TOY_ON_JOBS, env=hub.env)

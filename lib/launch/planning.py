@@ -1,4 +1,4 @@
-"""`lorasync plan`: what a recipe would start, and what it would cost. Needs no network or token."""
+"""`lorasync plan`: what a recipe would start, and what it would cost. Needs no token, and works offline."""
 
 import contextlib
 import itertools
@@ -11,7 +11,8 @@ from ..errors import InputError
 from ..proxy.config import check_urls
 from ..recipe import Recipe
 from .fleet import find_vllm
-from .jobs.cost import PRICES, estimate
+from .jobs.cost import PRICES, estimate, paced_by
+from .jobs.hardware import unchecked
 from .jobs.specs import Launch, differences, job_specs, run_name
 from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
 
@@ -22,7 +23,9 @@ def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
         cost = estimate(recipe)
         specs = job_specs(Launch(recipe, run_name(out), recipe.namespace or "USER", "LAUNCH"), cost)
         jobs = [asdict(spec) | {"price_usd": PRICES[spec.flavor], "cli": spec.cli()} for spec in specs]
-        return planned | {"jobs": jobs, "differences": differences(recipe), "cost": asdict(cost)}
+        planned |= {"jobs": jobs, "differences": differences(recipe), "cost": asdict(cost)}
+        live = "today's prices and free hardware, which `run` and `doctor` ask the Hub for"
+        return planned | {"paced_by": paced_by(recipe), "unchecked": [*unchecked(recipe), live]}
     try:
         check_urls(recipe.replica_urls)
     except ValueError as error:
@@ -58,8 +61,11 @@ def _jobs(planned: dict[str, Any]) -> list[str]:
     for job in planned["jobs"]:
         lines += ["", f"{job['name']}: {job['flavor']}, ${job['price_usd']:.2f} an hour", f"  {job['cli']}"]
     lines += ["", "How this differs from the published set-up:", *(f"  - {line}" for line in planned["differences"])]
-    pace = f"Assumed: expected_step_s={planned['recipe']['expected_step_s']:.3g}, whatever model or GPUs you set"
-    return [*lines, "", pace, *describe_cost(planned["cost"])]
+    lines += ["", *(f"Not checked: {what}." for what in planned["unchecked"])]
+    source = "your expected_step_s"
+    if planned["paced_by"]:
+        source = f"modelled: {planned['paced_by']}'s pace, scaled to this model, length, batch and hardware"
+    return [*lines, "", f"A step:   {planned['cost']['step_s']:.3g} s ({source})", *describe_cost(planned["cost"])]
 
 
 def describe_cost(cost: dict[str, Any]) -> list[str]:

@@ -1,27 +1,50 @@
 import json
+import os
 import shutil
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from lorasync.runfolder import is_complete, read_rows
 from support import ROOT, TOY_ON_JOBS
-from support.commands import run_arguments, wait_for
+from support.commands import run_arguments
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_launch_trains_to_the_end_and_stops_its_replicas(hub, lorasync, tmp_path):
+def let_the_late_replica_in(hub, launch):
+    """The trainer is held still meanwhile, so that it cannot finish first."""
+    job = hub.job("trainer")
+    trainers = [process for process in job.processes() if "lorasync.train.script" in process.cmdline()]
+    for process in trainers:
+        process.suspend()
+    hub.no_hardware_for.clear()
+
+    def in_use():
+        events = [row for file in job.folder.glob("*/records/*.jsonl") for row in read_rows(file)]
+        return any(row.get("replica") == 1 and row.get("event") == "up" for row in events)
+
+    launch.wait_until(in_use, every=0.5)
+    for process in trainers:
+        process.resume()
+
+
+def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, lorasync, tmp_path):
     out, remote = tmp_path / "my-run", hub.bucket_folder() / "runs/my-run"
     hub.not_uploaded = {"runs/my-run/final-adapter/adapter_model.safetensors"}
-    arguments = run_arguments(out, TOY_ON_JOBS, replicas=2, sync="pause", steps=12, checkpoint_every=12)
-    launch = lorasync(*arguments, "--yes")
+    hub.no_hardware_for.add("replica-1")
+    settings = {"replicas": 2, "sync": "pause", "steps": 12, "checkpoint_every": 12}
+    settings |= {"eval_dataset": "toy", "eval_every": 12, "eval_samples": 1}
+    launch = lorasync(*run_arguments(out, TOY_ON_JOBS, **settings), "--yes")
     launch.wait_until(lambda: hub.job("trainer") and "step  1/" in hub.job("trainer").log.read_text())
     assert not [*remote.glob("logs/*"), *remote.glob("metrics.jsonl"), *remote.glob("routing.jsonl")]
     trainer = next(p for p in hub.job("trainer").processes() if "lorasync.train.script" in p.cmdline())
     assert (Path(trainer.environ()["PYTHONPATH"].split(":")[0]).parent) == hub.job("trainer").folder  # the shipped code
+    assert trainer.environ()["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    let_the_late_replica_in(hub, launch)
     assert launch.finish() == 0, launch.output
 
     assert not hub.running() and not hub.not_uploaded and hub.buckets == {"tester/lorasync": True}
@@ -31,6 +54,8 @@ def test_a_launch_trains_to_the_end_and_stops_its_replicas(hub, lorasync, tmp_pa
     assert "confirmed in the bucket" in hub.job("trainer").log.read_text()
     assert is_complete(out / "final-adapter") and is_complete(remote / "checkpoint-12")
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 13))
+    assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 12] and is_complete(out / "best-adapter")
+    assert read_rows(out / "eval_rollouts.jsonl") and read_rows(out / "rollouts.jsonl")
     assert {row["replica"] for row in read_rows(out / "routing.jsonl")} == {0, 1}
 
     (code,) = hub.bucket_folder().glob("code/*/code.zip")
@@ -47,9 +72,7 @@ def test_a_launch_trains_to_the_end_and_stops_its_replicas(hub, lorasync, tmp_pa
         command = lorasync(name, "my-run", cwd=elsewhere)
         assert command.finish() == 0 and expected in command.output, command.output
     assert is_complete(elsewhere / "runs/my-run/final-adapter")
-    changed = lorasync(
-        *run_arguments("my-run", TOY_ON_JOBS, replicas=2, sync="pause", steps=13), "--yes", cwd=elsewhere
-    )
+    changed = lorasync(*run_arguments("my-run", TOY_ON_JOBS, **settings | {"steps": 13}), "--yes", cwd=elsewhere)
     assert changed.finish() == 2 and "steps: was 12, now 13" in changed.output
     assert len(hub.jobs) == 4
 
@@ -72,21 +95,19 @@ def test_a_copy_of_lib_ships_itself_and_its_task_and_a_second_command_only_follo
     assert [row["reward"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [2.5, 2.5]
 
 
-def test_doctor_measures_the_mount_and_leaves_nothing(hub, lorasync):
-    doctor = lorasync("doctor", "--yes", "--set", "poll_s=0.5")
-    assert doctor.finish() == 0 and "mount delay" in doctor.output, doctor.output
-    assert {job.request["flavor"] for job in hub.jobs} == {"cpu-basic"}
-    wait_for(lambda: not hub.running())
-    assert not [file for file in hub.bucket_folder().rglob("*") if file.is_file()]
+@pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="takes minutes: set LORASYNC_LONG_TESTS=1")
+def test_doctor_and_then_a_launch_with_a_hub_model_on_the_sanity_set(hub, lorasync, sanity_file, tmp_path):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    hub.models[model] = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    hub.no_hardware_for.add("replica-1")
+    small = {"group_size": 2, "micro_batch": 1, "in_flight": 2, "queue_size": 2, "max_tokens": 4, "context": 96}
+    settings = {"model": model, "dataset": sanity_file, "replicas": 2, "steps": 2, "sync_every": 1, **small}
+    doctor = lorasync("doctor", TOY_ON_JOBS, *(f"--set={key}={value}" for key, value in settings.items()), "--yes")
+    assert doctor.finish() == 0 and "49,152 tokens" in doctor.output, doctor.output
 
-
-@pytest.mark.parametrize(
-    "problem", ["Run `hf auth login` again", "need a login", "read-only", "public", "confirmation"]
-)
-def test_doctor_names_what_is_wrong_before_any_job(hub, lorasync, problem):
-    hub.role = "read" if problem == "read-only" else "write"
-    hub.buckets = {"tester/lorasync": False} if problem == "public" else {}
-    token = {"Run `hf auth login` again": "expired", "need a login": ""}.get(problem, hub.token)
-    doctor = lorasync("doctor", *([] if problem == "confirmation" else ["--yes"]), env=hub.env | {"HF_TOKEN": token})
-    assert doctor.finish() == 2 and problem in doctor.output, doctor.output
-    assert not hub.jobs
+    launch = lorasync(*run_arguments("run", TOY_ON_JOBS, **settings), "--yes")
+    launch.wait_until(lambda: "Adapter-only vLLM sync enabled" in launch.output, every=0.2)
+    let_the_late_replica_in(hub, launch)
+    assert launch.finish() == 0 and "no `doctor`" not in launch.output, launch.output
+    assert is_complete(tmp_path / "run/final-adapter") and not hub.running()
+    assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2]

@@ -1,15 +1,21 @@
 """Each way in which a launch can go wrong ends with no Job running."""
 
+import contextlib
 import os
 import pty
+import re
+import shlex
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from lorasync.launch import load_recipe
 from lorasync.launch.prepare import prepare
+from lorasync.runfolder import read_run, write_json
 from support import TOY_ON_JOBS
 from support.commands import run_arguments, wait_for
 
@@ -24,10 +30,13 @@ def ends_with_no_job_running(hub):
 
 
 @pytest.fixture
-def launch(lorasync, tmp_path):
+def launch(hub, lorasync, tmp_path):
+    """Trainer and replicas only sleep, unless a test takes them out of `hub.idle`. The watchdog is the real one."""
+    hub.idle = {"trainer", "replica"}
+
     def start(*options, **settings):
-        settings = {"steps": 10_000} | settings  # so that it cannot simply finish
-        prepare(load_recipe(TOY_ON_JOBS, **settings), tmp_path / "run")  # saves each launch a slow import
+        if not (tmp_path / "run").exists():
+            prepare(load_recipe(TOY_ON_JOBS, **settings), tmp_path / "run")  # saves each launch a slow import
         return lorasync(*run_arguments(tmp_path / "run", TOY_ON_JOBS, **settings), *options)
 
     return start
@@ -37,14 +46,22 @@ def names(hub):
     return [job.name for job in hub.jobs]
 
 
+def trainer_script(hub):
+    with contextlib.suppress(psutil.Error):
+        return [each for each in hub.job("trainer").processes() if "accelerate.commands.launch" in each.cmdline()]
+
+
 def watchdog_log(hub):
     wait_for(lambda: not hub.running(), timeout=120)
     return hub.job("watchdog").log.read_text()
 
 
 def test_nothing_starts_without_a_confirmation(hub, launch):
+    hub.availability = {"l4x1": "not_available"}
     command = launch()
     assert command.finish() == 2 and "at most $" in command.output and "--yes" in command.output
+    before_the_offer = command.output.partition("Start run as")[0]
+    assert "l4x1 as not_available" in before_the_offer and "no `doctor` has passed" in before_the_offer
     assert not hub.jobs and not hub.buckets
 
 
@@ -60,7 +77,7 @@ def test_a_terminal_is_asked(hub, tmp_path, answer, jobs):
 
 
 def test_the_cap_sets_every_timeout_at_todays_prices_and_ends_the_run(hub, launch):
-    hub.price_factor, hub.clock_speed = 2, 100
+    hub.price_factor, hub.clock_speed = 2, 400
     command = launch("--yes", max_cost_usd=1)
     assert command.finish() == 1 and "Job timeout" in command.output, command.output
     prices = {"watchdog": 0.02, "replica-0": 1.61, "trainer": 1.6}
@@ -101,11 +118,74 @@ def test_ctrl_c_while_following_stops_the_run_even_if_the_hub_is_flaky(hub, laun
     assert command.finish() == 130 and not hub.running()
 
 
-@pytest.mark.parametrize("stuck", ["replica-1", "trainer"])
-def test_a_job_stuck_in_scheduling_with_the_laptop_shut(hub, launch, stuck):
+@pytest.mark.parametrize("stuck", ["replica-0", "trainer"])
+def test_a_run_that_finds_no_hardware_with_the_laptop_shut(hub, launch, stuck):
     hub.no_hardware_for.add(stuck)
-    assert launch("--yes", "--detach", replicas=2, scheduling_timeout_s=8).finish() == 0
-    assert f"{stuck} found no hardware" in watchdog_log(hub)
+    assert launch("--yes", "--detach", scheduling_timeout_s=5).finish() == 0
+    assert f"Stopping the run: {stuck} found no hardware" in watchdog_log(hub)
+
+
+def test_a_replica_that_is_queued_for_too_long_is_cancelled_alone(hub, launch, lorasync):
+    hub.no_hardware_for.add("replica-1")
+    assert launch("--yes", "--detach", replicas=3, scheduling_timeout_s=5).finish() == 0
+    wait_for(lambda: "replica-1" not in hub.running())
+    assert "Stopping only replica-1" in hub.job("watchdog").log.read_text()
+
+    hub.job("replica-2").stage, requeued = "SCHEDULING", time.monotonic()
+    wait_for(lambda: "replica-2" not in hub.running())
+    assert time.monotonic() - requeued > 5  # it had the whole allowance again
+    assert hub.running() == ["watchdog", "replica-0", "trainer"]
+    assert lorasync("stop", "run").finish() == 0
+
+
+def test_sigterm_leaves_the_run_and_the_printed_commands_work_as_typed(hub, launch, lorasync):
+    hub.namespace = "my-org"
+    detached = launch("--yes", "--detach", namespace="my-org")
+    assert detached.finish() == 0
+    following = launch(namespace="my-org")
+    following.wait_until(lambda: "Ctrl-C stops its Jobs" in following.output)
+    following.process.terminate()
+    following.finish()
+    assert "The run goes on" in following.output and len(hub.running()) == 3
+
+    status, stop, last_stop = re.findall(r"`lorasync (\w+ .*?)`", detached.output + following.output)
+    listing = lorasync(*shlex.split(status), cwd=hub.folder)
+    assert listing.finish() == 0 and "RUNNING" in listing.output
+    assert stop == last_stop and lorasync(*shlex.split(stop), cwd=hub.folder).finish() == 0 and not hub.running()
+
+
+def test_a_rate_limit_is_waited_out(hub, launch, lorasync):
+    assert launch("--yes", "--detach", poll_s=0.2).finish() == 0
+    listing = ("GET", "/api/jobs/tester")
+    before, hub.limited_until = hub.requests.count(listing), time.monotonic() + 5
+    stop = lorasync("stop", "run", "--namespace", "tester")
+    wait_for(lambda: time.monotonic() > hub.limited_until - 0.5)
+    assert hub.requests.count(listing) - before <= 3  # one by the command, and the watchdog's last one or two
+    assert stop.finish() == 0, stop.output
+
+
+def test_an_untrained_run_gives_way_to_edits_and_a_trained_one_only_to_other_hardware(hub, launch, tmp_path):
+    remote, data = hub.bucket_folder() / "runs/run", tmp_path / "sums.csv"
+    hub.on_submit["watchdog"] = "refuse"  # each launch gets as far as its uploads
+    data.write_text("prompt,answer\nWhat is 1+1? Use a box.,2\n")
+    assert launch("--yes", dataset=data).finish() == 1
+    (remote / "eval.jsonl").write_text('{"step": 0}\n')
+
+    data.write_text("prompt,answer\nWhat is 2+2? Use a box.,4\n")
+    assert launch("--yes", dataset=data, steps=7).finish() == 1
+    assert "2+2" in (remote / "problems.jsonl").read_text() and not (remote / "eval.jsonl").exists()
+
+    (remote / "metrics.jsonl").write_text('{"step": 1}\n')
+    write_json(remote / "run.json", read_run(remote) | {"attempts": [{"started": 1}]})
+    assert launch("--yes", dataset=data, steps=7, replica_flavor="l40sx1").finish() == 1
+    stored = read_run(remote)
+    assert (stored["recipe"]["steps"], stored["recipe"]["replica_flavor"]) == (7, "l40sx1") and stored["attempts"]
+
+    data.write_text("prompt,answer\nWhat is 3+3? Use a box.,6\n")
+    prepare(load_recipe(TOY_ON_JOBS, dataset=data, steps=7), tmp_path / "run")  # only the bucket knows of a step
+    refused = launch("--yes", dataset=data, steps=7)
+    assert refused.finish() == 2 and "sums.csv" in refused.output, refused.output
+    assert "2+2" in (remote / "problems.jsonl").read_text()
 
 
 def test_a_trainer_killed_outright_with_the_laptop_shut(hub, launch):
@@ -120,14 +200,17 @@ def test_a_trainer_killed_outright_with_the_laptop_shut(hub, launch):
 
 
 def test_a_trainer_that_fails_stops_its_replicas_even_without_the_watchdog(hub, launch):
-    assert launch("--yes", "--detach", target_modules="nothing").finish() == 0
+    hub.idle.remove("trainer")
+    assert launch("--yes", "--detach").finish() == 0
     hub.job("watchdog").kill()
+    wait_for(lambda: trainer_script(hub))[0].kill()
     wait_for(lambda: not hub.running())
-    assert "trainer exited with code 1" in hub.job("trainer").log.read_text()
-    assert "nothing" in (hub.bucket_folder() / "runs/run/logs/trainer.log").read_text()
+    assert "trainer was ended by signal 9" in hub.job("trainer").log.read_text()
+    assert (hub.bucket_folder() / "runs/run/logs/trainer.log").exists()
 
 
 def test_replicas_that_cannot_start_stop_the_trainer(hub, launch):
+    hub.idle.remove("replica")
     command = launch("--yes", vllm_args="--no-such-flag")
     assert command.finish() == 1
     assert "replica-0 failed" in command.output and "--no-such-flag" in command.output

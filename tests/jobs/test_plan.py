@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from argparse import Namespace
@@ -11,12 +12,16 @@ from hypothesis import strategies as st
 from lorasync.errors import InputError
 from lorasync.launch import describe, load_recipe, plan
 from lorasync.launch.api import _confirmer
-from lorasync.launch.jobs.cost import estimate
+from lorasync.launch.jobs.cost import estimate, slowest_rollout_s
+from lorasync.launch.jobs.hardware import size_of
 from lorasync.launch.jobs.specs import Launch, job_specs, run_name
 from lorasync.launch.jobs.watchdog import reason_to_stop
+from lorasync.local import toy
 from lorasync.presets import PRESETS
+from lorasync.recipe import parse_setting
+from lorasync.runfolder import write_json
 
-ON_JOBS = [name for name in PRESETS if name != "laptop"]
+ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 
 
 def test_the_presets_hold_the_published_settings():
@@ -41,6 +46,7 @@ def test_the_plan_of_run5():
     assert planned["cost"]["per_hour_usd"] == 25.04 and planned["cost"]["expected_minutes"] == 53 + 10
     assert planned["differences"][0] == "seed is 1 (run5: 0)."
     assert all(word in describe(planned) for word in ("hf jobs run", "Per hour", "Expected", "At worst"))
+    assert all(word in describe(planned) for word in ("The grader", "version 2 of kernels-community/flash-attn3"))
     assert "Warning" in describe(plan(load_recipe("run5", max_cost_usd=10)))
 
 
@@ -65,11 +71,74 @@ def test_the_timeouts_keep_any_cap(cap, replicas):
 
 @pytest.mark.parametrize(
     ("changes", "complaint"),
-    [({"max_cost_usd": 1}, "starting up"), ({"replica_flavor": "t4-small"}, "cannot run"), ({"ranks": 1}, "ranks=2")],
+    [
+        ({"max_cost_usd": 1}, "starting up"),
+        ({"replica_flavor": "t4-small"}, "cannot run"),
+        ({"ranks": 1}, "ranks=2"),
+        ({"trainer_flavor": "rtx-pro-6000x2"}, "only for sm80 and sm90. This would fit: --set trainer_flavor=h200x2$"),
+        ({"trainer_flavor": "a10g-largex2"}, "24 GB a GPU"),
+        ({"max_tokens": 16_000, "context": 16_384}, "4096 positions"),
+    ],
 )
 def test_a_launch_that_cannot_work_is_refused(changes, complaint):
     with pytest.raises(InputError, match=complaint):
         plan(load_recipe("run5", **changes))
+
+
+def qwen(folder, layers, hidden, intermediate, heads, cache_heads, vocabulary, tied):
+    """Only the configuration of a Qwen2.5 model."""
+    config = {"model_type": "qwen2", "num_hidden_layers": layers, "hidden_size": hidden, "vocab_size": vocabulary}
+    config |= {"intermediate_size": intermediate, "num_attention_heads": heads, "num_key_value_heads": cache_heads}
+    write_json(folder / "config.json", config | {"tie_word_embeddings": tied, "max_position_embeddings": 32_768})
+    return str(folder)
+
+
+def test_the_sizes_that_need_no_network_are_those_of_the_configurations(tmp_path):
+    published = size_of(qwen(tmp_path, 28, 1536, 8960, 12, 2, 151_936, True))
+    assert published._replace(positions=4096) == size_of("Qwen/Qwen2.5-Math-1.5B")
+    assert size_of(str(toy.MODEL)) == size_of("toy")
+
+
+def test_a_72b_model_is_refused_on_small_gpus_and_the_advice_works(tmp_path):
+    large = {"model": qwen(tmp_path, 80, 8192, 29_568, 64, 8, 152_064, False), "max_cost_usd": 5000}
+    with pytest.raises(InputError, match=r"(?s)No flavor would do.*replica_flavor=l4x1 gives vLLM 20 GB"):
+        plan(load_recipe("run5", replica_flavor="l4x1", **large))
+
+    large |= {"replica_flavor": "l4x1", "gradient_checkpointing": True, "reshard_after_forward": True}
+    with pytest.raises(InputError) as refusal:
+        plan(load_recipe("run5", **large))
+    advice = dict(map(parse_setting, re.findall(r"--set (\S+)", str(refusal.value))))
+    assert advice.keys() == {"trainer_flavor", "ranks", "replica_flavor", "vllm_args"}
+    assert plan(load_recipe("run5", **large | advice))["cost"]["step_s"] > 20 * 6.35
+
+
+def test_time_and_cost_follow_the_model_the_length_and_the_hardware(tmp_path):
+    small = qwen(tmp_path / "small", 28, 1536, 8960, 12, 2, 151_936, True)
+    large = qwen(tmp_path / "large", 28, 3584, 18_944, 28, 4, 152_064, False)
+
+    def step_s(preset="run5", **changes):
+        return estimate(load_recipe(preset, **changes)).step_s
+
+    assert step_s(model=small) == step_s() == 6.35
+    assert 2 < step_s(model=large, gradient_checkpointing=True) / step_s() < 5  # it has 4.9 times the weights
+    long = {"model": small, "max_tokens": 16_000, "context": 16_384}
+    assert step_s("run1", **long) > 1.5 * step_s("run1")
+    assert step_s() < step_s(**long) < 1.5 * step_s()  # token_budget fixes a step's tokens
+    assert step_s(replica_flavor="l4x1") > 2 * step_s()
+    assert step_s(model=small, expected_step_s=11) == 11
+    for published in ("run1", "run2"):  # run5's pace, scaled to the other runs whose step was published
+        assert step_s(published, expected_step_s=4.8 + 6.2 / 4) == pytest.approx(step_s(published), rel=0.3)
+
+
+def test_a_plan_says_what_it_could_not_check(tmp_path):
+    assert "Not checked: today's prices" in describe(plan(load_recipe("run5")))
+    assert "Not checked: memory" in describe(plan(load_recipe("run5", model=tmp_path)))
+    assert "Not checked: the replicas' memory" in describe(plan(load_recipe("run5", vllm_args="--quantization fp8")))
+
+
+def test_the_speed_of_generation_matches_the_published_one():
+    run3 = load_recipe("run3")  # 128 requests in flight made 25,000 tokens a second
+    assert run3.in_flight * run3.max_tokens / slowest_rollout_s(run3) == pytest.approx(25_000, rel=0.1)
 
 
 @pytest.mark.parametrize("answer", ["false", "False", "true", 1, None, False, lambda _: "no"])
@@ -89,6 +158,8 @@ def test_any_folder_name_makes_a_valid_and_distinct_label():
     [
         ({"replica-0": "ERROR", "replica-1": "RUNNING", "trainer": "RUNNING"}, 999, None),
         ({"replica-0": "SCHEDULING", "trainer": "RUNNING"}, 800, None),
+        ({"replica-0": "RUNNING", "replica-1": "SCHEDULING", "trainer": "RUNNING"}, 999, None),
+        ({"replica-0": "ERROR", "replica-1": "SCHEDULING", "trainer": "RUNNING"}, 999, "replica-1 found no hardware"),
         ({"replica-0": "RUNNING", "trainer": "DELETED"}, 1, "trainer has ended"),
         ({"replica-0": "RUNNING", "trainer": "RUNNING"}, 5001, "spending cap"),
     ],

@@ -1,30 +1,21 @@
-"""The commands that Jobs run, tried on real vLLM 0.27.1's environment in place of its image."""
+"""The steps that need the vLLM image: pip on the image's package metadata, and real vLLM 0.27.1's parser."""
 
 import json
 import os
 import subprocess
-import venv
 from pathlib import Path
 
 import pytest
 
 from lorasync.launch import load_recipe, plan
-from lorasync.launch.jobs import shipping, specs
+from lorasync.launch.jobs import shipping, specs, vllm_parser
 from lorasync.presets import PRESETS
+from support import TOY_ON_JOBS
+from support.stand_in_image import make_image
 
 pytestmark = pytest.mark.vllm
 
-PARSE = """
-import json, sys
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-for command in json.load(sys.stdin):
-    parser, serve = FlexibleArgumentParser(), ServeSubcommand()
-    serve.subparser_init(parser.add_subparsers(dest="subparser"))
-    args = parser.parse_args(command[1:])
-    serve.validate(args)
-    print("PARSED", args.model_tag, args.max_loras, args.max_lora_rank, args.logprobs_mode, args.enable_lora)
-"""
+PARSE = "import json, runpy, sys; [*map(runpy.run_path(sys.argv[1])['parse'], json.load(sys.stdin))]"
 
 
 def output(*command, **options):
@@ -35,25 +26,46 @@ def output(*command, **options):
 
 def test_vllms_own_parser_accepts_every_presets_replica_command():
     commands = [job["command"] for name in PRESETS for job in plan(load_recipe(name)).get("jobs", [])[1:-1]]
-    lines = output(os.environ["LORASYNC_VLLM_PYTHON"], "-P", "-c", PARSE, input=json.dumps(commands)).splitlines()
-    parsed = [line for line in lines if line.startswith("PARSED")]
-    assert parsed == ["PARSED Qwen/Qwen2.5-Math-1.5B 6 1 processed_logprobs True"] * 17
+    program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", "-c", PARSE, vllm_parser.__file__]
+    parsed = [line for line in output(*program, input=json.dumps(commands)).splitlines() if line.startswith("ok  ")]
+    assert len(parsed) == 17 and all("would serve Qwen/Qwen2.5-Math-1.5B with" in line for line in parsed)
 
 
-def test_the_install_step_leaves_torch_and_vllm_alone_and_the_trainer_imports(tmp_path):
-    venv.create(tmp_path / "image", with_pip=True)
-    (image_packages,) = Path(os.environ["LORASYNC_VLLM_PYTHON"]).parents[1].glob("lib/*/site-packages")
-    (packages,) = (tmp_path / "image").glob("lib/*/site-packages")
-    (packages / "image.pth").write_text(str(image_packages))
-    (tmp_path / "code").mkdir()
+def test_the_install_step_resolves_on_the_images_packages_and_keeps_its_builds(tmp_path):
+    python, code = make_image(tmp_path / "image"), tmp_path / "code"
+    code.mkdir()
     for path, content in shipping.code_files(specs.Launch(load_recipe("run5"), "run", "user", "id")).items():
         if isinstance(content, bytes):
-            (tmp_path / "code" / Path(path).name).write_bytes(content)
+            (code / Path(path).name).write_bytes(content)
 
-    script = plan(load_recipe("run5"))["jobs"][-1]["command"][-1].replace("/lora/code/LAUNCH", str(tmp_path / "code"))
-    check = "import lorasync.launch.jobs.inside, lorasync.proxy.command, lorasync.train.script, kernels, trl, vllm"
-    check += "; from lorasync.task.reward import _grader; print(trl.__version__, _grader.equivalent('1/2', '0.5'))"
-    env = os.environ | {"PATH": f"{tmp_path}/image/bin:{os.defpath}", "TMPDIR": str(tmp_path), "PYTHONPATH": ""}
-    printed = output("bash", "-c", script.partition("exec ")[0] + 'python3 -c "$0"', check, env=env)
-    assert printed.splitlines()[-1] == "1.14.2 True"
-    assert not [*packages.glob("torch*"), *packages.glob("vllm*")]
+    def installed():
+        listing = output(python, "-m", "pip", "list", "--format=freeze")
+        return dict(line.split("==") for line in listing.splitlines())
+
+    before = installed()
+    script = plan(load_recipe("run5"))["jobs"][-1]["command"][-1].replace("/lora/code/LAUNCH", str(code))
+    env = os.environ | {"PATH": f"{python.parent}:{os.defpath}", "TMPDIR": str(tmp_path), "PYTHONPATH": ""}
+    output("bash", "-c", script.partition(" && exec ")[0], env=env | {"PIP_NO_COMPILE": "0"})  # 0 turns it off
+    after = installed()
+    assert (before["nvidia-nccl-cu13"], after["nvidia-nccl-cu13"]) == ("2.30.7", "2.29.7")  # the override, and torch's
+    assert all(after[name] == before[name] for name in ("torch", "vllm", "triton", "numpy"))
+    assert (after["trl"], after["transformers"]) == ("1.14.2", "5.27.1")
+    assert set(specs.IN_THE_IMAGE) <= before.keys()
+
+
+def failure_of(hub, lorasync, setting):
+    doctor = lorasync("doctor", TOY_ON_JOBS, "--set", setting, "--yes")
+    assert doctor.finish() == 1 and not hub.running(), doctor.output
+    return doctor.output.partition("This check failed: ")[2]
+
+
+def test_doctor_names_a_conflicting_pin(hub, lorasync, tmp_path):
+    hub.pip_python = make_image(tmp_path / "image")
+    failure = failure_of(hub, lorasync, "pip_packages=triton==3.6.0")
+    assert failure.startswith("installing") and "triton==3.6.0" in failure and "triton==3.7.1" in failure, failure
+
+
+def test_doctor_names_a_flag_that_vllm_does_not_know(hub, lorasync):
+    hub.vllm_python = os.environ["LORASYNC_VLLM_PYTHON"]
+    failure = failure_of(hub, lorasync, "vllm_args=--no-such-flag")
+    assert "flags of a replica" in failure and "unrecognized arguments: --no-such-flag" in failure, failure

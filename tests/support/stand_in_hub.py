@@ -1,10 +1,13 @@
 """A loopback stand-in for the Jobs and bucket API. It enforces the documented rules and really runs the Jobs."""
 
 import asyncio
+import hashlib
 import json
 import os
 import re
+import sys
 import threading
+import time
 from pathlib import Path
 
 from aiohttp import web
@@ -13,6 +16,8 @@ from lorasync.launch.jobs.cost import PRICES
 from lorasync.launch.processes import free_ports
 
 from .stand_in_job import ENDED, Job
+
+COMMIT = "1" * 40
 
 
 def broken_rule(job, buckets):
@@ -42,6 +47,13 @@ class StandInHub:
         self.on_submit = {}  # a Job's name -> refuse, drop, lose_reply, late or hang
         self.no_hardware_for = set()
         self.failures = {}  # the end of a path -> how many more times it answers 503
+        self.limited_until = 0  # every call gets a 429 until this moment of time.monotonic()
+        self.idle = set()  # kinds of Job that only sleep: trainer, replica, rehearsal
+        self.job_python, self.pip_python, self.vllm_python = sys.executable, None, None
+        self.gateway_limit_s = None
+        self.availability = {}
+        self.models = {}  # a Hub name -> the folder that is served under it
+        self.namespace = self.user  # the only one that the token may use
         self.not_uploaded = set()  # paths that a mount has failed to upload
 
     def __enter__(self):
@@ -82,6 +94,10 @@ class StandInHub:
                 web.get("/api/buckets" + bucket + "/tree/{prefix:.*}", self._tree),
                 web.post("/api/buckets" + bucket + "/paths-info", self._paths_info),
                 web.route("*", "/bytes" + bucket + "/{path:.*}", self._bytes),
+                web.get("/kernel/{repo:[^/]+/[^/]+}/{version}", self._kernel),
+                web.get("/{model:[^/]+/[^/]+}/resolve/{revision}/{file:.*}", self._model_file),
+                web.get("/api/models/{model:[^/]+/[^/]+}", self._model_info),
+                web.get("/api/models/{model:[^/]+/[^/]+}/tree/{rest:.*}", self._no_entry),
             ]
         )
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
@@ -101,8 +117,10 @@ class StandInHub:
         self.requests.append((request.method, request.path))
         if request.headers.get("Authorization") != f"Bearer {self.token}":
             return web.json_response({"error": "Invalid credentials"}, status=401)
-        if request.match_info.get("ns", self.user) not in (self.user, "me"):
+        if request.match_info.get("ns", self.namespace) != self.namespace:
             return web.json_response({"error": "Forbidden"}, status=403)
+        if (left := self.limited_until - time.monotonic()) > 0:
+            return web.Response(status=429, headers={"RateLimit": f'"api";r=0;t={int(left) + 1}'})
         for ending, times in self.failures.items():
             if times and request.path.endswith(ending):
                 self.failures[ending] -= 1
@@ -117,6 +135,7 @@ class StandInHub:
         for name, price in PRICES.items():
             micro = round(price * self.price_factor / 60 * 1e6)
             cost = {"unitCostMicroUSD": micro, "unitCostUSD": micro / 1e6, "unitLabel": "minute"}
+            cost["availability"] = self.availability.get(name, "available")
             rows.append({"name": name, "prettyName": name, "cpu": "2 vCPU", "ram": "16 GB", **cost})
         return web.json_response(rows)
 
@@ -205,4 +224,24 @@ class StandInHub:
             self.not_uploaded.discard(request.match_info["path"])
         elif request.method == "DELETE":
             file.unlink(missing_ok=True)
+            for folder in file.parents:  # a bucket has no empty folders
+                if folder == self._root(request) or any(folder.iterdir()):
+                    break
+                folder.rmdir()
         return web.Response(body=file.read_bytes() if request.method == "GET" else b"")
+
+    async def _kernel(self, request):
+        return web.Response(text=f"version-{request.match_info['version']}-stand-in")
+
+    async def _no_entry(self, _):
+        return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+
+    async def _model_info(self, request):
+        return web.json_response({"id": request.match_info["model"], "sha": COMMIT})
+
+    async def _model_file(self, request):
+        folder, name = self.models.get(request.match_info["model"]), request.match_info["file"]
+        if not folder or not (folder / name).is_file():
+            return await self._no_entry(request)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(name.encode()).hexdigest()}
+        return web.Response(body=(folder / name).read_bytes(), headers=headers)

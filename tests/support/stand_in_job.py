@@ -1,7 +1,8 @@
 """One Job of the stand-in: the submitted command, really run, behind a token-checking gateway.
 
-Five things are substituted, and nothing else: host and port, the mount's root, the install step, the engine and the
-accelerate configuration.
+These are substituted, and nothing else: host and port, the mount's root, the engine, the accelerate configuration, and
+the two steps that need the image, which are the install and vLLM's parser. A test can have those two run for real, by
+giving the hub a `pip_python` or a `vllm_python`.
 """
 
 import asyncio
@@ -11,18 +12,29 @@ import os
 import re
 import secrets
 import signal
-import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
+from aiohttp import web
 
-from lorasync.launch.jobs.specs import INSTALL, KEEP
 from lorasync.local.bucket import LateBucket
 from lorasync.local.gateway import Gateway
 
 ENDED = ("COMPLETED", "ERROR", "CANCELED")
+
+
+class ImpatientGateway(Gateway):
+    """Cuts a request that is silent for `limit_s`."""
+
+    limit_s = None
+
+    async def _handle(self, request):
+        try:
+            return await asyncio.wait_for(super()._handle(request), self.limit_s)
+        except TimeoutError:
+            return web.Response(status=504, text="Gateway Timeout")
 
 
 class Job:
@@ -61,13 +73,21 @@ class Job:
 
     def _substituted(self, mount, port):
         command = self.request["command"]
+        if self.name.partition("-")[0] in self.hub.idle:
+            return ["sleep", "3600"]
         if command[:2] == ["vllm", "serve"]:
             words = " ".join(command[3:])
             words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", words).split()
             command = ["python3", "-m", "lorasync.local.engine", "--model", command[2], *words]
         command = [{"0.0.0.0": "127.0.0.1", "8000": str(port)}.get(word, word) for word in command]
         command = [re.sub(r"(^| )/lora/", rf"\1{mount}/", word) for word in command]
-        script = re.sub(rf"{re.escape(KEEP)} && {re.escape(INSTALL)} (\S+)", r"test -s \1", command[-1])
+        script = command[-1]
+        if self.hub.pip_python:
+            script = script.replace("python3 -m pip", f"{self.hub.pip_python} -m pip")
+        else:
+            script = script.replace("python3 -m pip list", "echo torch")
+            script = re.sub(r"python3 -m pip install [^>]* --requirement", "test -s", script)
+        script = re.sub(r"python3(?= \S+/vllm_parser.py)", self.hub.vllm_python or "true", script)
         if found := re.search(r"--accelerate-config (\S+)", script):
             ranks = json.loads(Path(found[1]).read_text())["num_processes"]
             # MULTI_GPU only makes accelerate start several ranks; finding no GPU, they use the CPU.
@@ -89,13 +109,18 @@ class Job:
         async with contextlib.AsyncExitStack() as stack:
             if self.request.get("expose"):
                 late = LateBucket(mount, self.folder / "mirror", lag_s=0.2, miss_s=0.1)
-                gateway = Gateway(f"http://127.0.0.1:{port}", self.hub.token, late)
+                gateway = ImpatientGateway(f"http://127.0.0.1:{port}", self.hub.token, late)
+                gateway.limit_s = self.hub.gateway_limit_s
                 self.urls = [(await stack.enter_async_context(gateway)).url]
             await self._execute(self._substituted(mount, port))
 
     async def _execute(self, command):
         env = {key: value for key, value in self.hub.env.items() if key != "HF_TOKEN"}  # a Job is given no token
-        env |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "TMPDIR": str(self.folder), "JOB_ID": self.id}
+        env |= {
+            "PATH": f"{Path(self.hub.job_python).parent}:{os.defpath}",
+            "TMPDIR": str(self.folder),
+            "JOB_ID": self.id,
+        }
         env |= {"OMP_NUM_THREADS": "1", **self.request["environment"], **self.request.get("secrets", {})}
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(

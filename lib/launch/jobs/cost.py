@@ -1,42 +1,35 @@
-"""What a run costs, and the timeout that keeps it under its cap."""
+"""How long a run takes, what it costs, and the timeout that keeps it under its cap. The times are modelled."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import InputError
+from ...presets import PRESETS, PUBLISHED
 from ...recipe import Recipe
+from .hardware import FLAVORS, GB, PUBLISHED_SIZE, ModelSize, cache_tokens, check_fit, size_of
 
-# US dollars an hour, from huggingface.co/docs/hub/jobs-pricing in August 2026. A launch asks for today's.
-PRICES = {
-    "cpu-basic": 0.01,
-    "l4x1": 0.80,
-    "l4x4": 3.80,
-    "l40sx1": 1.80,
-    "l40sx4": 8.30,
-    "a10g-small": 1.00,
-    "a10g-large": 1.50,
-    "a10g-largex2": 3.00,
-    "a10g-largex4": 5.00,
-    "a100-large": 2.50,
-    "a100x4": 10.00,
-    "a100x8": 20.00,
-    "rtx-pro-6000": 2.75,
-    "rtx-pro-6000x2": 5.50,
-    "h200": 5.00,
-    "h200x2": 10.00,
-    "h200x4": 20.00,
-    "h200x8": 40.00,
-}
+# US dollars an hour. A launch asks for today's.
+PRICES = {"cpu-basic": 0.01} | {name: flavor.usd_per_hour for name, flavor in FLAVORS.items()}
 EXPOSED_PORT = 0.01
 WATCHDOG_FLAVOR = "cpu-basic"
-START_UP_S = 600  # an allowance for pulling images, installing and loading the model
+START_UP_S = 600  # an allowance for pulling images, installing and loading the published model
+DOWNLOAD_GB_PER_S = 0.2  # a guess, for what a larger model adds to that
 WATCHDOG_EXTRA_S = 600
 BILLING_STEP_S = 60
+
+# Fitted to the published runs.
+SAMPLE_SHARE = 0.4  # of max_tokens: a sample had about 1,200 tokens, with 3,000 allowed
+# A row's fixed time for each layer, and its share of the GPU's peak: 64 short rows took 21.9 s, and 6 packed ones 5.6.
+LAYER_OVERHEAD_S, TRAINER_SHARE = 0.0087, 0.3
+CHECKPOINTING_FACTOR = 5.6 / 4.6
+TOKEN_OVERHEAD_S, BANDWIDTH_SHARE = 0.004, 0.7  # two replicas made 25,000 tokens a second
+SYNC_S = 6.2
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The bill of one launch, expected and at worst, and the timeouts that bound it."""
+
     per_hour_usd: float
     expected_minutes: int
     expected_usd: float
@@ -44,38 +37,32 @@ class Cost:
     cap_usd: float
     timeout_s: int
     watchdog_timeout_s: int
+    step_s: float = 0.0
 
 
 def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
-    for flavor in (recipe.trainer_flavor, recipe.replica_flavor):
-        if flavor not in prices or flavor.startswith(("cpu", "t4")):  # a T4 has neither bfloat16 nor FlashAttention-3
-            usable = ", ".join(name for name in prices if not name.startswith(("cpu", "t4")))
-            raise InputError(
-                f"The flavor {flavor!r} cannot run this recipe, or has no known price. Choose from {usable}."
-            )
-    if recipe.ranks != (gpus := _gpus(recipe.trainer_flavor)):
-        raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
-    spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
-    if (gpus := _gpus(recipe.replica_flavor)) > 1 and not spread:
-        raise InputError(
-            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
-            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
-        )
-
+    """Raises if the hardware cannot run the recipe, or the cap cannot pay for starting it."""
+    check_fit(recipe, prices)
     watchdog = prices[WATCHDOG_FLAVOR]
-    per_hour = (
-        prices[recipe.trainer_flavor] + recipe.replicas * (prices[recipe.replica_flavor] + EXPOSED_PORT) + watchdog
-    )
+    replica = prices[recipe.replica_flavor] + EXPOSED_PORT
+    per_hour = prices[recipe.trainer_flavor] + recipe.replicas * replica + watchdog
     # The watchdog outlasts the others. Each Job may also be billed a minute past its timeout.
     watchdog_extra_s = recipe.scheduling_timeout_s + WATCHDOG_EXTRA_S
     fixed = watchdog * watchdog_extra_s / 3600
     timeout_s = (int((recipe.max_cost_usd - fixed) / per_hour * 3600 / BILLING_STEP_S) - 1) * BILLING_STEP_S
-    if timeout_s <= START_UP_S:
-        least = per_hour * (START_UP_S + 2 * BILLING_STEP_S) / 3600 + fixed
+
+    more_weights_gb = 2 * max(0, _size(recipe).parameters - PUBLISHED_SIZE.parameters) / GB
+    start_up_s = START_UP_S + more_weights_gb / DOWNLOAD_GB_PER_S
+    if timeout_s <= start_up_s:
+        least = per_hour * (start_up_s + 2 * BILLING_STEP_S) / 3600 + fixed
         raise InputError(
             f"max_cost_usd={recipe.max_cost_usd:g} would be spent on starting up. It takes over ${least:.2f}."
         )
-    expected_s = START_UP_S + recipe.steps * recipe.expected_step_s
+    step_s = recipe.expected_step_s
+    if preset := paced_by(recipe):
+        reference = Recipe(**PRESETS[preset])
+        step_s = reference.expected_step_s * _modelled_step_s(recipe) / _modelled_step_s(reference)
+    expected_s = start_up_s + recipe.steps * step_s
     return Cost(
         per_hour_usd=round(per_hour, 2),
         expected_minutes=round(expected_s / 60),
@@ -84,9 +71,48 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
         cap_usd=recipe.max_cost_usd,
         timeout_s=timeout_s,
         watchdog_timeout_s=timeout_s + watchdog_extra_s,
+        step_s=round(step_s, 2),
     )
 
 
-def _gpus(flavor: str) -> int:
-    count = flavor.rpartition("x")[2]
-    return int(count) if count.isdigit() else 1
+def paced_by(recipe: Recipe) -> str | None:
+    """The preset whose pace is scaled to this recipe. None if expected_step_s is the user's own figure."""
+    paces = {PRESETS[name]["expected_step_s"]: name for name in [*PUBLISHED, "run6"]}
+    paces[Recipe.model_fields["expected_step_s"].default] = "run5"
+    return paces.get(recipe.expected_step_s)
+
+
+def slowest_rollout_s(recipe: Recipe) -> float:
+    """A reply of max_tokens, with its wait for room on a full replica."""
+    batch, token_s = _decoding(recipe)
+    turns = recipe.in_flight / recipe.replicas / batch
+    return recipe.max_tokens * token_s * (1 + SAMPLE_SHARE * (turns - 1))
+
+
+def _size(recipe: Recipe) -> ModelSize:
+    return size_of(recipe.model) or PUBLISHED_SIZE
+
+
+def _decoding(recipe: Recipe) -> tuple[float, float]:
+    """How many sequences a replica decodes at once, and the seconds that a token of each takes."""
+    size, flavor = _size(recipe), FLAVORS[recipe.replica_flavor]
+    cached = SAMPLE_SHARE * recipe.max_tokens / 2  # on average a sequence is half written
+    room = max(1, cache_tokens(size, flavor) / cached)
+    batch = min(recipe.in_flight / recipe.replicas, recipe.max_num_seqs or room, room)
+    read_gb = (2 * size.parameters + batch * cached * size.cache_bytes) / GB
+    return batch, TOKEN_OVERHEAD_S + read_gb / (BANDWIDTH_SHARE * flavor.gpu.gb_per_s * flavor.gpus)
+
+
+def _modelled_step_s(recipe: Recipe) -> float:
+    """The slower of training and generating a step's tokens, and the step's share of a sync."""
+    size, gpu = _size(recipe), FLAVORS[recipe.trainer_flavor].gpu
+    sample = SAMPLE_SHARE * recipe.max_tokens
+    rank_tokens = recipe.accumulation * (recipe.token_budget or recipe.micro_batch * sample)
+    token_flops = 6 * (size.parameters + size.layers * size.hidden * sample)  # the weights, and attention
+    training = rank_tokens * token_flops / (TRAINER_SHARE * gpu.tflops * 1e12)
+    training += recipe.accumulation * size.layers * LAYER_OVERHEAD_S
+    if recipe.gradient_checkpointing:
+        training *= CHECKPOINTING_FACTOR
+    batch, token_s = _decoding(recipe)
+    generating = recipe.ranks * rank_tokens * token_s / (batch * recipe.replicas)
+    return max(training, generating) + SYNC_S / recipe.sync_every

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import httpx2
 from huggingface_hub import HfApi, JobInfo, Volume, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from ...errors import InputError, RunError
 from .specs import MOUNT, JobSpec
-from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL
+from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 
 T = TypeVar("T")
 
@@ -23,11 +24,11 @@ TRIES = 6
 
 
 class HubError(RunError):
-    """A call to the Hub failed. `status` is None if there was no reply."""
+    """A call to the Hub failed. `status` is None if there was no reply, and `wait_s` is what a 429 asked for."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, wait_s: float = 0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.wait_s = status, wait_s
 
     @property
     def unclear(self) -> bool:
@@ -43,6 +44,11 @@ def name_of(job: JobInfo) -> str:
     return (job.labels or {}).get(JOB_LABEL, job.id)
 
 
+def url_of(job: JobInfo) -> str | None:
+    """A running Job's address. A queued one may already show an address that leads nowhere."""
+    return job.status.expose_urls[0] if job.status.stage == "RUNNING" and job.status.expose_urls else None
+
+
 def active(jobs: Iterable[JobInfo]) -> list[JobInfo]:
     return [job for job in jobs if job.status.stage not in ENDED]
 
@@ -52,6 +58,8 @@ def oldest_first(jobs: Iterable[JobInfo]) -> list[JobInfo]:
 
 
 class Hub:
+    """One namespace's Jobs. Every failure of a call is a `HubError`, with no token in it."""
+
     def __init__(self, namespace: str = "", poll_s: float = 10.0) -> None:
         if not (token := get_token()):
             raise InputError("Hugging Face Jobs need a login: run `hf auth login`, or set HF_TOKEN.")
@@ -77,24 +85,35 @@ class Hub:
         threading.Thread(target=work, daemon=True).start()
         try:
             return result.result(timeout_s)
-        except (httpx2.HTTPError, OSError, ValueError) as error:
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            raise HubError((str(error) or "The Hub did not answer.").replace(self._token, "[token]"), status) from None
+        except (httpx2.HTTPError, OSError, ValueError, RuntimeError) as error:  # Xet raises the last
+            message = (str(error) or "The Hub did not answer.").replace(self._token, "[token]")
+            if not isinstance(error, HfHubHTTPError):
+                raise HubError(message) from None
+            status = error.response.status_code
+            limit = parse_ratelimit_headers(error.response.headers) if status == 429 else None
+            raise HubError(message, status, min(limit.reset_in_seconds, RATE_WINDOW_S) + 1 if limit else 0) from None
 
-    def retried(self, call: Callable[[], T], timeout_s: float | None = CALL_TIMEOUT_S) -> T:
-        """For calls that are safe to repeat."""
+    def retried(self, call: Callable[[], T], timeout_s: float | None = CALL_TIMEOUT_S, repeatable: bool = True) -> T:
+        """A call that is not safe to repeat is sent again only after a 429, which says that nothing was done."""
         for attempt in range(1, TRIES):
             try:
                 return self.once(call, timeout_s)
             except HubError as error:
-                if not error.may_pass:
+                if not error.may_pass or (error.unclear and not repeatable):
                     raise
-                time.sleep(self.poll_s * attempt / 10)
+                time.sleep(error.wait_s or self.poll_s * attempt / 10)
         return self.once(call, timeout_s)
 
+    @functools.cached_property
+    def _hardware(self) -> list[Any]:
+        return self.retried(self.api.list_jobs_hardware)
+
     def prices(self) -> dict[str, float]:
-        hardware = self.retried(self.api.list_jobs_hardware)
-        return {h.name: round(h.unit_cost_micro_usd * 60 / 1e6, 2) for h in hardware if h.unit_label == "minute"}
+        by_the_minute = [flavor for flavor in self._hardware if flavor.unit_label == "minute"]
+        return {flavor.name: round(flavor.unit_cost_micro_usd * 60 / 1e6, 2) for flavor in by_the_minute}
+
+    def availability(self) -> dict[str, str | None]:
+        return {flavor.name: flavor.availability for flavor in self._hardware}
 
     def jobs(self, labels: Mapping[str, str]) -> list[JobInfo]:
         found = self.retried(lambda: list(self.api.list_jobs(labels=dict(labels), namespace=self.namespace)))
@@ -134,7 +153,7 @@ class Hub:
             "expose": spec.expose or None,
         }
         try:
-            return self.once(lambda: self.api.run_job(**settings, namespace=self.namespace))
+            return self.retried(lambda: self.api.run_job(**settings, namespace=self.namespace), repeatable=False)
         except HubError as error:
             if not error.unclear:
                 raise HubError(f"The Hub refused the {spec.name} Job: {error}", error.status) from None

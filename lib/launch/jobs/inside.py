@@ -6,8 +6,12 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+from huggingface_hub import JobInfo
 
 from ... import runfolder
 from ...errors import InputError, RunError
@@ -15,37 +19,84 @@ from ...recipe import Recipe
 from ..local import progress_line, start_processes
 from ..prepare import begin_attempt
 from ..services import Folders, Vllm
-from .hub import Hub, HubError, active, name_of
+from .hub import Hub, HubError, active, name_of, url_of
 from .storage import Bucket
-from .watchdog import LAUNCH_LABEL
+from .watchdog import ENDED, LAUNCH_LABEL
 
-RECORDS = ("routing.jsonl", "sync.jsonl", "replicas.jsonl", runfolder.METRICS, "logs/*.log")
+RECORDS = ("routing.jsonl", "sync.jsonl", "replicas.jsonl", runfolder.METRICS, runfolder.ROLLOUTS, "logs/*.log")
 POLLS_TO_CONFIRM = 60
 
 
 def replica_urls(hub: Hub, launch: str, expected: int) -> list[str]:
-    """A Job has no address while it is queued. The watchdog bounds this wait."""
+    """The replicas that are running, as soon as one is. The watchdog bounds this wait."""
     while True:
         with contextlib.suppress(HubError):
-            jobs = [job for job in hub.jobs({LAUNCH_LABEL: launch}) if name_of(job).startswith("replica")]
-            alive = [hub.inspect(job).status.expose_urls for job in sorted(active(jobs), key=name_of)]
-            if len(jobs) == expected and all(alive):
-                if not alive:
-                    raise RunError("Every replica has ended.")
-                return [urls[0] for urls in alive if urls]
+            jobs = _replicas(hub, launch)
+            if len(jobs) == expected and not active(jobs):
+                raise RunError("Every replica has ended.")
+            if urls := [url for job in active(jobs) if (url := url_of(hub.inspect(job)))]:
+                return urls
         time.sleep(hub.poll_s / 2)
 
 
+@contextlib.contextmanager
+def late_replicas(hub: Hub, launch: str, expected: int, urls: list[str], file: Path) -> Iterator[None]:
+    """Keep adding replicas to the file that the proxy reads, until each has started or ended."""
+    urls, over = list(urls), threading.Event()
+    settled: set[str] = set()
+
+    def look() -> None:
+        for job in _replicas(hub, launch):
+            if job.id in settled:
+                continue
+            job = hub.inspect(job)
+            if url := url_of(job):
+                if url not in urls:
+                    urls.append(url)
+                    runfolder.write_text(file, "\n".join(urls) + "\n")
+                print(f"{name_of(job)} has started. In the proxy's records it is number {urls.index(url)}.")
+                settled.add(job.id)
+            elif job.status.stage in ENDED:
+                print(f"Warning: {name_of(job)} is {job.status.stage}. Training goes on with the others.")
+                settled.add(job.id)
+
+    def keep_looking() -> None:
+        while len(settled) < expected and not over.wait(hub.poll_s):
+            with contextlib.suppress(HubError):
+                look()
+
+    runfolder.write_text(file, "\n".join(urls) + "\n")
+    threading.Thread(target=keep_looking, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _replicas(hub: Hub, launch: str) -> list[JobInfo]:
+    jobs = hub.jobs({LAUNCH_LABEL: launch})
+    return sorted((job for job in jobs if name_of(job).startswith("replica")), key=name_of)
+
+
 def copy_records(source: Path, target: Path) -> None:
+    """Copy the whole lines of each record that has changed: the mount uploads whatever is written."""
     for file in (file for pattern in RECORDS for file in source.glob(pattern)):
-        text = file.read_text(errors="replace")
-        runfolder.write_text(target / file.relative_to(source), text[: text.rfind("\n") + 1])  # whole lines only
+        copy, content = target / file.relative_to(source), file.read_bytes()
+        content = content[: content.rfind(b"\n") + 1]
+        if copy.exists() and copy.stat().st_size == len(content) and copy.read_bytes() == content:
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        staged = copy.with_name(f".{copy.name}.tmp")
+        staged.write_bytes(content)
+        staged.replace(copy)
 
 
 def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> None:
     """A mount uploads in the background, drops a file whose upload failed, and has only seconds once the Job ends."""
-    kept = [out / runfolder.RUN, *(file for pattern in RECORDS for file in out.glob(pattern))]
-    for sealed in filter(runfolder.is_complete, [*out.glob("checkpoint-*"), out / runfolder.FINAL]):
+    patterns = (runfolder.RUN, runfolder.EVAL, runfolder.EVAL_ROLLOUTS, *RECORDS)
+    kept = [file for pattern in patterns for file in out.glob(pattern)]
+    folders = [*out.glob("checkpoint-*"), out / runfolder.BEST, out / runfolder.FINAL]
+    for sealed in filter(runfolder.is_complete, folders):
         kept += [file for file in sealed.rglob("*") if file.is_file()]
     missing = {f"{folder}/{file.relative_to(out).as_posix()}": file for file in kept}
     for poll in range(1, POLLS_TO_CONFIRM + 1):
@@ -73,8 +124,12 @@ def main(namespace: str, launch: str, out: Path, accelerate_config: Path) -> Non
                 checkpoint = Path(shutil.copytree(checkpoint, Path(scratch, checkpoint.name)))
             urls = replica_urls(hub, launch, recipe.replicas)
             recipe = recipe.model_copy(update={"replica_urls": urls, "replica_token_env": "HF_TOKEN"})
-            folders = Folders(out, records, Path(scratch), checkpoint, accelerate_config)
-            with start_processes(recipe, folders, Vllm(), print) as running:
+            replicas_file = Path(scratch, "replicas.txt")
+            folders = Folders(out, records, Path(scratch), checkpoint, accelerate_config, replicas_file)
+            with (
+                late_replicas(hub, launch, recipe.replicas, urls, replicas_file),
+                start_processes(recipe, folders, Vllm(), print) as running,
+            ):
                 for row in running:
                     print(progress_line(row, recipe.steps))
                     if row["step"] % recipe.checkpoint_every == 0:

@@ -1,21 +1,28 @@
 """Starts a run on Jobs, follows it and brings it home. Nothing here has to stay alive for the run to end well."""
 
 import contextlib
+import json
 import secrets
+import shlex
+import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import JobInfo
 
 from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
-from ..prepare import check_same_recipe, prepare
+from ..prepare import check_same_inputs, check_same_recipe, prepare
+from ..services import PACKAGE
 from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate
+from .hardware import unchecked
 from .hub import Hub, HubError, active, name_of
 from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name
 from .storage import Bucket
@@ -29,28 +36,39 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
     hub = Hub(recipe.namespace, recipe.poll_s)
     launch = Launch(recipe, run_name(out), hub.namespace, secrets.token_hex(6))
     bucket = Bucket(hub, launch.bucket)
-    stored = bucket.read_json(f"{launch.run_path}/{runfolder.RUN}")
-    if stored:
-        check_same_recipe(stored["recipe"], recipe, f"{launch.bucket}/{launch.run_path}")
-    prepare(recipe, out, say)
+    bucket_run = f"{launch.bucket}/{launch.run_path}"
+    trainer = _running_trainer(hub, launch.run)
+    under_way = _run_under_way(bucket, launch, running=bool(trainer))
+    if under_way:
+        check_same_recipe(under_way["recipe"], recipe, bucket_run)
+    prepared = prepare(recipe, out, say, start_over=True)
+    if under_way:
+        check_same_inputs(under_way, prepared, bucket_run)
 
-    if trainer := _running_trainer(hub, launch.run):
+    if trainer:
         say(f"{launch.run} is already running: {trainer.url}")
+        if under_way and Recipe(**under_way["recipe"]) != recipe:
+            say("It keeps the settings that it was started with. To change them, stop it first.")
     elif bucket.is_complete(f"{launch.run_path}/{runfolder.FINAL}"):
         say("This run has already finished.")
     else:
         cost = estimate(recipe, PRICES | hub.prices())
-        if not confirm(_offer(launch, cost, resuming=bool(stored))):
+        for caution in cautions(hub, recipe):
+            say(caution)
+        if not bucket.sizes([shipping.receipt_path(launch)]):
+            say("Warning: no `doctor` has passed for this code and these pins. It finds most failures for cents.")
+        if not confirm(_offer(launch, cost, resuming=bool(under_way))):
             raise InputError("Nothing was started. Paid Jobs need a confirmation: --yes, or yes=True from Python.")
-        bucket.create()
-        bucket.upload(shipping.code_files(launch) | ({} if stored else shipping.input_files(launch, out)))
-        if not stored:  # last, since it is what says that the inputs are there
-            bucket.upload({f"{launch.run_path}/{runfolder.RUN}": out / runfolder.RUN})
+        # The question may have stood open for hours.
+        if _running_trainer(hub, launch.run) or _run_under_way(bucket, launch, running=False) != under_way:
+            raise RunError(f"{launch.run} has just been started from somewhere else.")
+        _ship(bucket, launch, out, under_way)
         trainer = _start(hub, launch, job_specs(launch, cost), say)
     if trainer and detach:
-        say(f"See `lorasync status {launch.run}`. The same command again follows the run and downloads it.")
+        say(f"See `{_command('status', launch)}`, and end it with `{_command('stop', launch)}`.")
+        say("The same command again, without --detach, follows the run and downloads it.")
         return
-    ending = _follow(hub, trainer, say) if trainer else ""
+    ending = _follow(hub, launch, trainer, say) if trainer else ""
     download(bucket, launch.run, out)
     if not runfolder.is_complete(out / runfolder.FINAL):
         raise RunError(f"{ending}\nNo Job is left running. The same command again resumes from the last checkpoint.")
@@ -67,10 +85,57 @@ def download(bucket: Bucket, run: str, out: Path, checkpoints: bool = False) -> 
     elif out.exists() and any(out.iterdir()):
         raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")
     skipped = (".", "/", f"{runfolder.MODEL}/", *(() if checkpoints else ("checkpoint-",)))
-    final = bucket.read_json(f"{folder}/{runfolder.FINAL}/{runfolder.MANIFEST}") or {}  # a listing may be behind
-    names = {*bucket.files(folder), runfolder.RUN, *(f"{runfolder.FINAL}/{n}" for n in [*final, runfolder.MANIFEST])}
+    names = {*bucket.files(folder), runfolder.RUN, runfolder.METRICS, runfolder.EVAL}
+    for adapter in (runfolder.FINAL, runfolder.BEST):  # a listing may be behind
+        manifest = bucket.read_json(f"{folder}/{adapter}/{runfolder.MANIFEST}") or {}
+        names |= {f"{adapter}/{name}" for name in [*manifest, runfolder.MANIFEST]}
     wanted = {f"{folder}/{n}": out / n for n in names if not n.startswith(skipped) and ".." not in Path(n).parts}
     bucket.download({path: wanted[path] for path in bucket.sizes(list(wanted))})
+
+
+def cautions(hub: Hub, recipe: Recipe) -> list[str]:
+    """What to know of the hardware before paying for it."""
+    lines = [f"Not checked: {what}." for what in unchecked(recipe)]
+    minutes = recipe.scheduling_timeout_s / 60
+    for flavor in dict.fromkeys([recipe.trainer_flavor, recipe.replica_flavor]):
+        if (state := hub.availability().get(flavor)) in ("low", "not_available"):
+            lines.append(
+                f"Warning: the Hub lists {flavor} as {state}. A Job may wait {minutes:.3g} minutes for it and be "
+                "cancelled, while those that did start are billed."
+            )
+    return lines
+
+
+def _run_under_way(bucket: Bucket, launch: Launch, running: bool) -> dict[str, Any] | None:
+    """The bucket's run.json, if that run is running or has trained a step. Any other may be replaced."""
+    stored = bucket.read_json(f"{launch.run_path}/{runfolder.RUN}")
+    if not stored or running:
+        return stored
+    has_metrics = any(bucket.sizes([f"{launch.run_path}/{runfolder.METRICS}"]).values())
+    has_weights = any(name.startswith(("checkpoint-", runfolder.FINAL)) for name in bucket.files(launch.run_path))
+    return stored if has_metrics or has_weights else None
+
+
+def _ship(bucket: Bucket, launch: Launch, out: Path, under_way: dict[str, Any] | None) -> None:
+    bucket.create()
+    run_json = f"{launch.run_path}/{runfolder.RUN}"
+    if under_way:
+        resumed = under_way | {"recipe": launch.recipe.model_dump()}
+        bucket.upload(shipping.code_files(launch) | {run_json: json.dumps(resumed, indent=2).encode()})
+        return
+    if bucket.sizes([run_json]):  # it never trained, and its model or its scores must not pass for this run's
+        stale = [name for name in bucket.files(launch.run_path) if not name.startswith((runfolder.RUN, "logs/"))]
+        bucket.delete([f"{launch.run_path}/{name}" for name in stale])
+    bucket.upload(shipping.code_files(launch) | shipping.input_files(launch, out))
+    bucket.upload({run_json: out / runfolder.RUN})  # last, since it is what says that the inputs are there
+
+
+def _command(name: str, launch: Launch) -> str:
+    """A command about this run that works as typed, in any directory where this package can be run."""
+    program = ["lorasync"] if PACKAGE == "lorasync" else ["python", "-m", PACKAGE]
+    namespace = ["--namespace", launch.namespace] if launch.recipe.namespace else []
+    run = ["--", launch.run] if launch.run.startswith("-") else [launch.run]
+    return shlex.join([*program, name, *namespace, *run])
 
 
 def _offer(launch: Launch, cost: Cost, resuming: bool) -> str:
@@ -78,7 +143,8 @@ def _offer(launch: Launch, cost: Cost, resuming: bool) -> str:
     return (
         f"{'Resume' if resuming else 'Start'} {launch.run} as {launch.namespace}: a trainer on {recipe.trainer_flavor} "
         f"and {recipe.replicas} replicas on {recipe.replica_flavor}, at ${cost.per_hour_usd:.2f} an hour.\n"
-        f"A whole run is expected to take {cost.expected_minutes} minutes and cost ${cost.expected_usd:.2f}. "
+        f"A whole run is expected to take {cost.expected_minutes} minutes and cost ${cost.expected_usd:.2f} "
+        "(modelled). "
         f"This launch is cut off after {cost.timeout_s // 60} minutes, so it costs at most ${cost.worst_usd:.2f}."
     )
 
@@ -105,7 +171,6 @@ def _start(hub: Hub, launch: Launch, specs: list[JobSpec], say: Say) -> JobInfo:
         # A working watchdog stays for a few minutes: a Job whose reply was lost may yet appear.
         hub.cancel({LAUNCH_LABEL: launch.id}, spare=["watchdog"] if guard else [])
         raise
-    say("The run no longer needs this machine. Ctrl-C stops its Jobs; closing the terminal does not.")
     return job
 
 
@@ -125,30 +190,47 @@ def _watching(hub: Hub, guard: JobInfo, timeout_s: float) -> JobInfo:
     return guard
 
 
-def _follow(hub: Hub, trainer: JobInfo, say: Say) -> str:
+def _follow(hub: Hub, launch: Launch, trainer: JobInfo, say: Say) -> str:
     """Stream the trainer's log, and return how it ended. Its stage says when that is, because log streams drop."""
-    launch = {LAUNCH_LABEL: (trainer.labels or {})[LAUNCH_LABEL]}
+    labels = {LAUNCH_LABEL: (trainer.labels or {})[LAUNCH_LABEL]}  # an earlier launch's, if this one only follows
     over = threading.Event()
     printer = threading.Thread(target=hub.stream_log, args=(trainer, say, over), daemon=True)
     try:
-        printer.start()
-        while trainer.status.stage not in ENDED:
-            time.sleep(hub.poll_s)
-            try:
-                trainer = hub.inspect(trainer)
-            except HubError as error:  # losing the network is no reason to lose the run
-                if not error.may_pass:
-                    raise
-                say("The Hub cannot be reached. The run goes on without this machine.")
+        with _leaving_on_sigterm(f"The run goes on. `{_command('stop', launch)}` ends it."):
+            say("The run no longer needs this machine. Ctrl-C stops its Jobs; closing the terminal does not.")
+            printer.start()
+            trainer = _until_ended(hub, trainer, say)
     except KeyboardInterrupt:
         say("Stopping the Jobs. The same command again resumes from the last checkpoint.")
-        hub.cancel(launch)
+        hub.cancel(labels)
         raise
     finally:
         over.set()
-    hub.cancel(launch)
+    hub.cancel(labels)
     printer.join(hub.poll_s)
-    return _post_mortem(hub, trainer, hub.jobs(launch))
+    return _post_mortem(hub, trainer, hub.jobs(labels))
+
+
+def _until_ended(hub: Hub, job: JobInfo, say: Say) -> JobInfo:
+    while job.status.stage not in ENDED:
+        time.sleep(hub.poll_s)
+        try:
+            job = hub.inspect(job)
+        except HubError as error:  # losing the network is no reason to lose the run
+            if not error.may_pass:
+                raise
+            say("The Hub cannot be reached. The run goes on without this machine.")
+    return job
+
+
+@contextlib.contextmanager
+def _leaving_on_sigterm(farewell: str) -> Iterator[None]:
+    """A laptop that shuts down sends SIGTERM, which must not be taken for Ctrl-C."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(farewell))
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield
 
 
 def _post_mortem(hub: Hub, trainer: JobInfo, jobs: list[JobInfo]) -> str:

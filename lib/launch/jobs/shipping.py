@@ -1,5 +1,6 @@
 """What a launch puts in the bucket before its Jobs start."""
 
+import hashlib
 import io
 import json
 import zipfile
@@ -7,25 +8,35 @@ from pathlib import Path
 
 from ... import runfolder
 from ..services import PACKAGE
-from .specs import Launch, accelerate_config, requirements
+from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
+STANDALONE = ("watchdog.py", "probe.py", "vllm_parser.py")  # they run where nothing of ours is installed
+INPUTS = (runfolder.PROBLEMS, runfolder.EVAL_PROBLEMS, runfolder.REWARD)
 
 
 def code_zip() -> bytes:
     """This very package, under the name it is running as. Only its Python files: a folder may also hold secrets."""
     root, buffer = HERE.parents[1], io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(root.rglob("*.py")):
-            archive.writestr(Path(*PACKAGE.split("."), path.relative_to(root)).as_posix(), path.read_bytes())
+            name = Path(*PACKAGE.split("."), path.relative_to(root)).as_posix()
+            # With no date, so that the same code makes the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+def receipt_path(launch: Launch) -> str:
+    """Where `doctor` notes that it has passed for this code, these pins and this image."""
+    digest = hashlib.sha256(code_zip() + f"{VLLM_IMAGE}\n{requirements(launch.recipe)}".encode())
+    return f"doctor/{digest.hexdigest()[:16]}.json"
 
 
 def code_files(launch: Launch) -> dict[str, Path | bytes]:
     """Each launch has its own folder, so a later one never changes code under running Jobs."""
     files: dict[str, Path | bytes] = {
         "code.zip": code_zip(),
-        "watchdog.py": HERE / "watchdog.py",
+        **{name: HERE / name for name in STANDALONE},
         "requirements.txt": requirements(launch.recipe).encode(),
         "accelerate.json": json.dumps(accelerate_config(launch.recipe), indent=2).encode(),
     }
@@ -34,7 +45,7 @@ def code_files(launch: Launch) -> dict[str, Path | bytes]:
 
 def input_files(launch: Launch, out: Path) -> dict[str, Path | bytes]:
     """The problems, a reward of the user's own, and the model if it is a folder here."""
-    files = {name: out / name for name in (runfolder.PROBLEMS, runfolder.REWARD) if (out / name).exists()}
+    files = {name: out / name for name in INPUTS if (out / name).exists()}
     if (model := Path(launch.recipe.model_source)).is_absolute():
         own = [path for path in model.iterdir() if path.is_file() and not path.name.startswith(".")]
         files |= {f"{runfolder.MODEL}/{path.name}": path for path in own}

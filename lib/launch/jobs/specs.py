@@ -13,6 +13,7 @@ from ...presets import PUBLISHED
 from ...recipe import Recipe
 from ..services import PACKAGE, VLLM_ENV, flags, vllm_serve
 from .cost import WATCHDOG_FLAVOR, Cost
+from .hardware import ATTENTION_KERNEL
 from .watchdog import JOB_LABEL, LAUNCH_LABEL
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.27.1"
@@ -24,12 +25,18 @@ TRACKIO = "trackio==0.47.0"
 IN_THE_IMAGE = ("aiohttp", "numpy", "pydantic", "pyyaml", "regex", "requests", "sympy", "torch")  # vLLM needs them
 
 # Holding the image's own builds as constraints makes pip fail where it would otherwise replace one.
-KEEP = "python3 -m pip list --format=freeze | grep -iE '^(torch|vllm|triton|nvidia|flashinfer)' > keep.txt"
-INSTALL = "python3 -m pip install --quiet --break-system-packages --constraint keep.txt --requirement"
+# Not its nvidia-* packages: the image forces an NCCL that its own torch does not accept, so pip has to change that.
+KEEP = "python3 -m pip list --format=freeze | grep -iE '^(torch|vllm|triton|flashinfer)' > keep.txt"
+INSTALL = "python3 -m pip install --break-system-packages --constraint keep.txt --requirement"
+ONLY_IF_IT_FAILS = "> pip.log 2>&1 || ! tail -n 30 pip.log"  # with --quiet, pip would not say what conflicts
+TRAINER_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # rows of changing length fragment the memory
+CHECKING, PASSED = "checking: ", "ok  "  # how the lines of a rehearsal's log begin
 
 
 @dataclass(frozen=True)
 class JobSpec:
+    """One Job, ready to be submitted."""
+
     name: str
     image: str
     flavor: str
@@ -86,6 +93,12 @@ class Launch:
     def code_path(self) -> str:
         return f"code/{self.id}"
 
+    @property
+    def model(self) -> str:
+        """A Hub name, or the bucket's copy of a model folder."""
+        is_folder = Path(self.recipe.model_source).is_absolute()
+        return f"{MOUNT}/{self.run_path}/{runfolder.MODEL}" if is_folder else self.recipe.model
+
     def job(self, name: str, **settings: Any) -> JobSpec:
         labels = {KIT_LABEL: "1", RUN_LABEL: self.run, LAUNCH_LABEL: self.id, JOB_LABEL: name}
         # The service's own deadline backs up the watchdog's, so it comes a little later.
@@ -107,13 +120,12 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         timeout_s=cost.watchdog_timeout_s,
         needs_token=True,
     )
-    model = f"{out}/{runfolder.MODEL}" if Path(recipe.model_source).is_absolute() else recipe.model
     on_gpu = {"image": VLLM_IMAGE, "timeout_s": cost.timeout_s}
     replicas = [
         launch.job(
             f"replica-{index}",
             flavor=recipe.replica_flavor,
-            command=vllm_serve(recipe, index, model, host="0.0.0.0", port=PORT),
+            command=_replica_command(launch, index),
             env=VLLM_ENV,
             expose=[PORT],
             needs_token=True,  # for a private or gated model, and for the Hub's rate limits
@@ -121,19 +133,52 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         )
         for index in range(recipe.replicas)
     ]
-    inside = ["python3", "-u", "-m", f"{PACKAGE}.launch.jobs.inside", *who]
-    script = [
-        'cd "$(mktemp -d)"',
-        shlex.join(["python3", "-m", "zipfile", "-e", f"{code}/code.zip", "."]),
-        KEEP,
-        f"{INSTALL} {shlex.quote(f'{code}/requirements.txt')}",
-        "exec " + shlex.join(inside + flags(out=out, accelerate_config=f"{code}/accelerate.json")),
-    ]
-    command = ["bash", "-c", " && ".join(script)]
+    arguments = who + flags(out=out, accelerate_config=f"{code}/accelerate.json")
     trainer = launch.job(
-        "trainer", flavor=recipe.trainer_flavor, command=command, writes=True, needs_token=True, **on_gpu
+        "trainer",
+        flavor=recipe.trainer_flavor,
+        command=_in_order(*_unpack(code), *_install(code), _become("inside", arguments)),
+        env=TRAINER_ENV,
+        writes=True,
+        needs_token=True,
+        **on_gpu,
     )
     return [watchdog, *replicas, trainer]
+
+
+def rehearsal_command(launch: Launch) -> list[str]:
+    """The trainer Job's own first steps, with the checks of `doctor` between them."""
+    code = f"{MOUNT}/{launch.code_path}"
+    return _in_order(
+        f"echo {CHECKING}unpacking the code",
+        *_unpack(code),
+        f"echo {PASSED!r}code: unpacked from the bucket",
+        f"echo {CHECKING}giving the flags of a replica to vLLM",
+        shlex.join(["python3", f"{code}/vllm_parser.py", *_replica_command(launch, 0)]),
+        f"echo {CHECKING}installing the pinned packages",
+        *_install(code),
+        _become("rehearsal", flags(out=f"{MOUNT}/{launch.run_path}")),
+    )
+
+
+def _replica_command(launch: Launch, index: int) -> list[str]:
+    return vllm_serve(launch.recipe, index, launch.model, host="0.0.0.0", port=PORT)
+
+
+def _in_order(*steps: str) -> list[str]:
+    return ["bash", "-c", " && ".join(steps)]
+
+
+def _unpack(code: str) -> list[str]:
+    return ['cd "$(mktemp -d)"', shlex.join(["python3", "-m", "zipfile", "-e", f"{code}/code.zip", "."])]
+
+
+def _install(code: str) -> list[str]:
+    return [KEEP, f"({INSTALL} {code}/requirements.txt {ONLY_IF_IT_FAILS})"]
+
+
+def _become(module: str, arguments: list[str]) -> str:
+    return "exec " + shlex.join(["python3", "-u", "-m", f"{PACKAGE}.launch.jobs.{module}", *arguments])
 
 
 def requirements(recipe: Recipe) -> str:
@@ -165,12 +210,18 @@ def accelerate_config(recipe: Recipe) -> dict[str, Any]:
 _NOT_THE_EXPERIMENT = {"max_cost_usd", "expected_step_s", "scheduling_timeout_s", "poll_s", "namespace", "bucket"}
 _ALWAYS_DIFFERENT = [
     "TRL is the 1.14.2 release. The published runs used its pull request's branch.",
+    "The grader is this kit's. The published one parses answers unboxed: it accepts 2\\sqrt{5} for 2\\sqrt{3}, and "
+    "cannot parse 160 of the 1,460 gold answers. How far that moves the curve is unknown.",
+    f"transformers 5.27.1 fetches version 2 of {ATTENTION_KERNEL}. The published runs had version 1.",
+    "The trainer's packages are pinned. The published runs took the newest of their day.",
     "Each replica has its own --seed, so that two cannot return the same samples.",
     "--max-cpu-loras is four times the slots (published: 8), so that no adapter is read again after TRL deleted it.",
     "--enable-prompt-tokens-details is on, so that real cache hits are recorded.",
     "No NCCL fallback is configured. A recipe that would need it is refused.",
     "The proxy is this kit's: it checks each load's policy and carries on without a failed replica.",
+    "Training starts with the first replica that is up. The published runs waited for all.",
     "Problems are shuffled by the seed, and those too long for the context are left out.",
+    "Only the last keep_checkpoints checkpoints are kept.",
     "A watchdog Job stops the others, and timeouts follow from the spending cap (published: 4 hours).",
 ]
 

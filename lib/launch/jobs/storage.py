@@ -12,6 +12,8 @@ from .hub import Hub, HubError
 
 
 class Bucket:
+    """Paths are relative to the bucket's root, and every call is retried."""
+
     def __init__(self, hub: Hub, bucket_id: str) -> None:
         self._hub, self._api, self.id = hub, hub.api, bucket_id
 

@@ -1,0 +1,203 @@
+"""The machines on offer, the size of a model, and whether the one holds the other. The memory is modelled."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ...errors import InputError
+from ...recipe import Recipe
+
+GB = 1e9
+OVERHEAD_GB = 2  # CUDA's context, workspaces and one chunk of logits
+VLLM_MEMORY_SHARE = 0.85
+ATTENTION_KERNEL = "kernels-community/flash-attn3"  # TRL's choice
+ATTENTION_GENERATIONS = (8, 9)  # it is built for sm80 and sm90
+
+
+class Gpu(NamedTuple):
+    """One card, from its maker's data sheet."""
+
+    name: str
+    generation: int  # the first part of its compute capability
+    gb: int
+    tflops: int  # dense bfloat16
+    gb_per_s: int
+
+
+L4 = Gpu("L4", 8, 24, 121, 300)
+L40S = Gpu("L40S", 8, 48, 362, 864)
+A10G = Gpu("A10G", 8, 24, 70, 600)
+A100 = Gpu("A100", 8, 80, 312, 2039)
+RTX_PRO = Gpu("RTX PRO 6000", 12, 96, 500, 1597)
+H200 = Gpu("H200", 9, 141, 989, 4800)
+
+
+class Flavor(NamedTuple):
+    """A type of machine."""
+
+    gpu: Gpu
+    gpus: int
+    ram_gb: int
+    usd_per_hour: float
+
+
+# From huggingface.co/docs/hub/jobs-pricing in August 2026. T4s are left out: they have no bfloat16.
+FLAVORS = {
+    "l4x1": Flavor(L4, 1, 30, 0.80),
+    "l4x4": Flavor(L4, 4, 186, 3.80),
+    "l40sx1": Flavor(L40S, 1, 62, 1.80),
+    "l40sx4": Flavor(L40S, 4, 382, 8.30),
+    "l40sx8": Flavor(L40S, 8, 1534, 23.50),
+    "a10g-small": Flavor(A10G, 1, 15, 1.00),
+    "a10g-large": Flavor(A10G, 1, 46, 1.50),
+    "a10g-largex2": Flavor(A10G, 2, 92, 3.00),
+    "a10g-largex4": Flavor(A10G, 4, 184, 5.00),
+    "a100-large": Flavor(A100, 1, 142, 2.50),
+    "a100x4": Flavor(A100, 4, 568, 10.00),
+    "a100x8": Flavor(A100, 8, 1136, 20.00),
+    "rtx-pro-6000": Flavor(RTX_PRO, 1, 256, 2.75),
+    "rtx-pro-6000x2": Flavor(RTX_PRO, 2, 512, 5.50),
+    "rtx-pro-6000x4": Flavor(RTX_PRO, 4, 1024, 11.00),
+    "rtx-pro-6000x8": Flavor(RTX_PRO, 8, 2048, 22.00),
+    "h200": Flavor(H200, 1, 256, 5.00),
+    "h200x2": Flavor(H200, 2, 512, 10.00),
+    "h200x4": Flavor(H200, 4, 1024, 20.00),
+    "h200x8": Flavor(H200, 8, 2048, 40.00),
+}
+
+
+class ModelSize(NamedTuple):
+    """What decides a model's memory and pace."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    intermediate: int
+    cache_bytes: int  # a token's keys and values, in bfloat16
+    positions: int
+
+
+PUBLISHED_SIZE = ModelSize(1_543_714_304, 28, 1536, 8960, 28_672, 4096)
+KNOWN_SIZES = {"Qwen/Qwen2.5-Math-1.5B": PUBLISHED_SIZE, "toy": ModelSize(357_312, 3, 96, 256, 1152, 4096)}
+
+
+@functools.cache
+def size_of(model: str) -> ModelSize | None:
+    """None if the configuration is out of reach. The kit's own models need no network."""
+    if model in KNOWN_SIZES:
+        return KNOWN_SIZES[model]
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        with torch.device("meta"):  # shapes with no memory behind them
+            parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    except (OSError, ValueError):
+        return None
+    text = config.get_text_config()
+    layers, hidden, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
+    head_width = getattr(text, "head_dim", None) or hidden // heads
+    cache_width = head_width * (getattr(text, "num_key_value_heads", None) or heads)
+    intermediate = getattr(text, "intermediate_size", None) or 4 * hidden
+    positions = getattr(text, "max_position_embeddings", 2**31)
+    return ModelSize(parameters, layers, hidden, intermediate, 4 * layers * cache_width, positions)
+
+
+def cache_tokens(size: ModelSize, flavor: Flavor) -> float:
+    """How many tokens a replica's cache holds, in what its bfloat16 weights leave."""
+    usable_gb = flavor.gpus * (VLLM_MEMORY_SHARE * flavor.gpu.gb - OVERHEAD_GB)
+    return (usable_gb * GB - 2 * size.parameters) / size.cache_bytes
+
+
+def trainer_gb(recipe: Recipe, size: ModelSize, gpus: int) -> float:
+    """What each of the trainer's GPUs holds during its longest row."""
+    weights = 4 * size.parameters / gpus  # TRL loads float32, and FSDP2 shards that
+    if not recipe.reshard_after_forward:
+        weights += 2 * size.parameters
+    layer = 2 * (10 * size.hidden + 4 * size.intermediate)  # bytes that a token saves for backward
+    token = layer + 2 * size.hidden * size.layers if recipe.gradient_checkpointing else layer * size.layers
+    row = recipe.token_budget or recipe.micro_batch * recipe.context
+    return (weights + row * token) / GB + OVERHEAD_GB
+
+
+def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
+    """Refuse hardware that cannot run the recipe, and name the cheapest that can."""
+    size = size_of(recipe.model)
+    if size and recipe.context > size.positions:
+        raise InputError(f"context={recipe.context} is more than the {size.positions} positions of {recipe.model}.")
+    usable = sorted(FLAVORS.keys() & prices.keys(), key=lambda name: (prices[name], name))
+    refusals = []
+    for key, obstacle in _OBSTACLES.items():
+        name = getattr(recipe, key)
+        if name not in usable:
+            choices = ", ".join(usable)
+            raise InputError(f"The flavor {name!r} cannot run this recipe, or is unknown. Choose from {choices}.")
+        if reason := obstacle(recipe, size, FLAVORS[name]):
+            fitting = [other for other in usable if not obstacle(recipe, size, FLAVORS[other])]
+            refusals.append(f"{key}={name} {reason}. {_advice(key, FLAVORS[name].gpus, fitting)}")
+    if refusals:
+        raise InputError("\n".join(refusals))
+    _check_gpu_counts(recipe)
+
+
+def unchecked(recipe: Recipe) -> list[str]:
+    """What `check_fit` could not judge."""
+    if not size_of(recipe.model):
+        return [f"memory: the configuration of {recipe.model} is out of reach, so a 1.5B model is priced"]
+    return ["the replicas' memory, which vllm_args changes"] if _changes_memory(recipe) else []
+
+
+def _changes_memory(recipe: Recipe) -> bool:
+    return any(re.match(r"--(quantization|gpu.memory|cpu.offload|kv.cache)|-q\b", flag) for flag in recipe.vllm_args)
+
+
+def _trainer_obstacle(recipe: Recipe, size: ModelSize | None, flavor: Flavor) -> str:
+    if flavor.gpu.generation not in ATTENTION_GENERATIONS:
+        return f"has {flavor.gpu.name} GPUs, and TRL's {ATTENTION_KERNEL} is built only for sm80 and sm90"
+    if not size:
+        return ""
+    if (needed := trainer_gb(recipe, size, flavor.gpus)) > flavor.gpu.gb:
+        return f"has {flavor.gpu.gb} GB a GPU, and training needs about {needed:.0f} (modelled)"
+    if (needed := 4 * size.parameters / GB) > flavor.ram_gb:
+        return f"has {flavor.ram_gb} GB of RAM, and loading the model takes {needed:.0f}"
+    return ""
+
+
+def _replica_obstacle(recipe: Recipe, size: ModelSize | None, flavor: Flavor) -> str:
+    if not size or _changes_memory(recipe) or cache_tokens(size, flavor) >= recipe.context:
+        return ""
+    needed = (2 * size.parameters + recipe.context * size.cache_bytes) / GB + OVERHEAD_GB * flavor.gpus
+    offered = VLLM_MEMORY_SHARE * flavor.gpu.gb * flavor.gpus
+    return f"gives vLLM {offered:.0f} GB, and the model with one full context needs about {needed:.0f} (modelled)"
+
+
+_OBSTACLES: dict[str, Callable[[Recipe, ModelSize | None, Flavor], str]] = {
+    "trainer_flavor": _trainer_obstacle,
+    "replica_flavor": _replica_obstacle,
+}
+
+
+def _advice(key: str, gpus: int, fitting: list[str]) -> str:
+    if not fitting:
+        leaner = "gradient_checkpointing=true, reshard_after_forward=true, " if key == "trainer_flavor" else ""
+        return f"No flavor would do. Try {leaner}a shorter context or a smaller model."
+    # As many GPUs as before, if that can be, since `ranks` is part of the experiment.
+    name = min(fitting, key=lambda name: FLAVORS[name].gpus != gpus)
+    settings = f"--set {key}={name}"
+    if (count := FLAVORS[name].gpus) != gpus:
+        setting = "ranks" if key == "trainer_flavor" else "vllm_args=--tensor-parallel-size"
+        settings += f" --set {setting}={count}"
+    return f"This would fit: {settings}"
+
+
+def _check_gpu_counts(recipe: Recipe) -> None:
+    if recipe.ranks != (gpus := FLAVORS[recipe.trainer_flavor].gpus):
+        raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
+    spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
+    if (gpus := FLAVORS[recipe.replica_flavor].gpus) > 1 and not spread:
+        raise InputError(
+            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
+            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
+        )
