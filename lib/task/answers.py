@@ -6,8 +6,9 @@ math-verify takes `listen` for a product and a date for a difference, and drops 
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from typing import Any
 
-_RESPELLINGS = [
+_RESPELLINGS: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d{3}(?!\d))"), ""),
     (re.compile(r"\\!\s*|(?<!\\)\$(?!\d[^$]*$)|\\[()]|\\displaystyle"), ""),
     (re.compile(r"(?<!\\)\\[,;: ]|~|\s"), " "),
