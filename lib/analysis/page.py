@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from .. import runfolder
+from ..recipe import Recipe
 from .runs import Run
 from .verdicts import Verdict
 
@@ -86,14 +87,19 @@ def _sample(rows: Iterable[Row], keys: list[str], room: float) -> Row:
 
 
 def _settings(runs: Sequence[Run]) -> list[Row]:
-    """Each recipe key, with a text for each run: None where the run's records lack it."""
+    """Each recipe key, with a text for each run: None for a run that has no recipe."""
+    defaults = Recipe().model_dump()  # for a key that is newer than the run
+    recipes = [defaults | run.recipe if run.recipe else {} for run in runs]
     settings = []
     for key in dict.fromkeys(key for run in runs for key in run.recipe):
-        values = [run.recipe.get(key) for run in runs]
-        texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
+        texts = [_text(recipe.get(key)) if recipe else None for recipe in recipes]
         # A page gets passed around, so it names local folders only where nothing else tells the runs apart.
         short = [f"…/{PurePosixPath(text).name}" if text and text.startswith("/") else text for text in texts]
         differs = len(set(texts) - {None}) > 1
         shown = short if len(set(short)) == len(set(texts)) else texts
         settings.append({"key": key, "values": shown, "differs": differs})
     return settings
+
+
+def _text(value: Any) -> str:
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)

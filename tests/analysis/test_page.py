@@ -113,6 +113,10 @@ def test_several_runs_are_drawn_together_with_the_settings_that_differ(browser, 
     labels = browser.texts(".chart.wide .legend span")
     assert len(set(labels)) == 5 and labels[-1] == "metrics: training"
 
+    evaluated = made_up_run(tmp_path / "evaluated", eval_dataset="toy")
+    browser.open(write_report([evaluated, bare.parent]).folder / "report.html")  # from before that key
+    assert {"eval_dataset", "eval_every"} & set(browser.texts("#differences code")) == {"eval_dataset"}
+
 
 def test_a_large_run_is_sampled_from_end_to_end_and_says_so(browser, tmp_path):
     folder = made_up_run(tmp_path / "large", steps=600, groups=1, reply_bytes=300)
