@@ -18,7 +18,7 @@ lab: .venv/installed
 
 # The notebooks run in a temporary folder, so the tree stays clean.
 test: lint
-	$(BIN)/pytest -m "not vllm"
+	$(BIN)/pytest -m "not vllm" $(PYTEST_FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -26,7 +26,7 @@ lint: .venv/installed
 	$(BIN)/mypy lib
 
 test-vllm: .venv/installed $(VLLM)/installed
-	$(BIN)/pytest -m "" tests/real_vllm
+	$(BIN)/pytest -m vllm $(PYTEST_FLAGS)
 
 bench-env: .venv/installed $(VLLM)/installed
 	$(VLLM)/bin/pip install --quiet vllm-router==0.1.17

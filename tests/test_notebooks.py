@@ -8,6 +8,7 @@ import papermill
 import pytest
 
 from lorasync.analysis.learning import PUBLISHED_CURVE
+from lorasync.runfolder import read_run
 from support import ROOT, TOY_ON_JOBS
 from support.commands import Command, wait_for
 
@@ -28,9 +29,15 @@ def execute(name, out, *parameters, env=None):
 
 @pytest.mark.slow
 def test_two_quickstarts_at_once(tmp_path):
+    (tmp_path / "short.toml").write_text("steps = 2\nreplicas = 1\neval_samples = 1\neval_dataset = 'toy'")
+    recipes = {1: "laptop", 2: tmp_path / "short.toml"}
+
+    def one(seed):
+        return execute("00_quickstart", tmp_path / str(seed), "-p", "SEED", seed, "-p", "RECIPE", recipes[seed])
+
     with ThreadPoolExecutor() as threads:
-        first, second = threads.map(lambda s: execute("00_quickstart", tmp_path / s, "-p", "SEED", s), ("1", "2"))
-    assert first != second
+        assert all(threads.map(one, recipes))
+    assert [read_run(tmp_path / f"{seed}/out/run")["recipe"]["seed"] for seed in recipes] == [1, 2]
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def load_task(recipe: Recipe, say: Say = print) -> Task:
     tokenizer, stops = _tokenizer(recipe)
     if recipe.target_modules != ["all-linear"]:
         _check_target_modules(recipe)
-    kept = that_fit(problems, tokenizer, recipe.context, recipe.max_tokens)
+    kept = that_fit(problems, tokenizer, recipe.context, recipe.max_tokens, say=say)
     if recipe.reward == "boxed":
         _check_answers(kept, tokenizer, say)
     else:
@@ -104,7 +104,7 @@ def filter_problems(
 
 def _read(recipe: Recipe, say: Say) -> list[Problem]:
     columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix"})
-    return load_problems(recipe.dataset_source, recipe.split, own_reward=recipe.reward != "boxed", **columns)
+    return load_problems(recipe.dataset_source, recipe.split, own_reward=recipe.reward != "boxed", say=say, **columns)
 
 
 def _tokenizer(recipe: Recipe) -> tuple[Any, tuple[int, ...]]:

@@ -107,7 +107,7 @@ def build_trainer(out: Path, records: Path, server: str, resume: Path | None, wo
         model=model,
         args=args,
         peft_config=adapter,
-        train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS)),
+        train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS), on_mixed_types="use_json"),
         reward_funcs=reward_of(recipe, stops, out),
         processing_class=compat.plain_responses(tokenizer, stops),
         callbacks=[FiniteWeights(), NoSignal()],

@@ -4,17 +4,20 @@ import contextlib
 import json
 import os
 import shutil
+from collections import Counter
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from lorasync.local import toy
 from lorasync.runfolder import is_complete, last_checkpoint, read_rows, seal
 from support import TOY_ON_JOBS
 from support.commands import run_arguments
 
 SMALL = {"steps": 9, "checkpoint_every": 3, "replicas": 1, "accumulation": 2, "sync_every": 2}
+SMALL |= {"eval_every": 2, "eval_samples": 2, "keep_rollouts": "all", "in_flight": 16, "queue_size": 16}
 
 
 def adam_steps(checkpoint):
@@ -32,12 +35,14 @@ def adam_steps(checkpoint):
     ],
 )
 def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, tmp_path, backend, ranks, moment, sync):
-    out = tmp_path / "run"
+    out, held_out = tmp_path / "run", tmp_path / "held_out.jsonl"
+    held_out.write_text("".join(toy.HELD_OUT.read_text().splitlines(keepends=True)[:6]))
+    small = SMALL | {"eval_dataset": held_out, "ranks": ranks, "sync": sync}
     if backend == "local":
-        arguments, folder = run_arguments(out, ranks=ranks, sync=sync, **SMALL), out
+        arguments, folder = run_arguments(out, **small), out
     else:
         flavor, folder = "a10g-largex2" if ranks == 2 else "l4x1", hub.bucket_folder() / "runs/run"
-        arguments = [*run_arguments(out, TOY_ON_JOBS, ranks=ranks, trainer_flavor=flavor, sync=sync, **SMALL), "--yes"]
+        arguments = [*run_arguments(out, TOY_ON_JOBS, trainer_flavor=flavor, **small), "--yes"]
 
     # A pipe with no reader, where the trainer is going to write, holds it still at the chosen moment.
     first = lorasync(*arguments)
@@ -72,6 +77,15 @@ def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, 
     assert [row["step"] for row in rows] == list(range(1, 10)) and is_complete(out / "final-adapter")
     assert [row["time"] for row in rows[:3]] == [entry["time"] for entry in history]
     assert rows[0]["batch/samples_per_step"] == 8 * ranks
+    assert all(row["tokens/replica_0"] == row["batch/trained_tokens_per_step"] for row in rows)  # of every rank
+
+    evaluations = read_rows(out / "eval.jsonl")
+    assert [row["step"] for row in evaluations] == [0, 2, 4, 6, 8, 9] and is_complete(out / "best-adapter")
+    assert len(read_rows(out / "eval_rollouts.jsonl")) == 6 * 6 * 2
+    best = max((row["reward"], row["step"]) for row in evaluations)[1]
+    assert f"after step {best} of 9" in (out / "best-adapter/README.md").read_text()
+    groups = Counter((row["step"], row["group"]) for row in read_rows(out / "rollouts.jsonl"))
+    assert set(groups.values()) == {8} and len({group for _, group in groups}) == len(groups) == 9 * ranks
 
 
 def test_only_a_whole_checkpoint_counts(tmp_path):

@@ -2,16 +2,19 @@ import json
 import signal
 from statistics import mean
 
+import pandas as pd
 import pytest
 
 from lorasync.analysis import write_report
 from lorasync.errors import InputError
 from lorasync.launch import load_recipe, replicas, run, status, stop
+from lorasync.launch.prepare import prepare
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.runfolder import read_rows
 from lorasync.task.data import load_problems
 from lorasync.task.evaluate import load_policy, pass_rates
+from lorasync.task.reward import is_correct
 from support.commands import Command, run_arguments
 
 pytestmark = pytest.mark.slow
@@ -45,6 +48,20 @@ def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
     assert json.loads((out / "run.json").read_text())["versions"]["trl"] == "1.14.2"
     assert not [file for file in out.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
 
+    for row in rows:  # the replicas' parts add up to TRL's whole
+        tokens = [row.get(f"tokens/replica_{n}", 0) for n in (0, 1)]
+        assert sum(tokens) == row["batch/trained_tokens_per_step"]
+        kl = sum(count * row.get(f"kl/replica_{n}", 0) for n, count in enumerate(tokens)) / sum(tokens)
+        assert kl == pytest.approx(row["kl"], rel=0.25, abs=1e-6)  # TRL's is a mean of the micro-batches' means
+    groups = pd.DataFrame(read_rows(out / "rollouts.jsonl")).groupby(["step", "group"])
+    assert list(groups.size()) == [8] * 2 * 60 and (groups.prompt.nunique() == 1).all()
+    for (step, _), group in groups:
+        assert list(group.reward) == [
+            float(is_correct(*pair)) for pair in zip(group.completion, group.answer, strict=True)
+        ]
+        assert list(group.advantage > 0) == list(group.reward > group.reward.mean())
+        assert group.version.between((step - 1) // 4 - 4, (step - 1) // 4 + 1).all() and set(group.replica) <= {0, 1}
+
     report = write_report(out).text
     assert "Policy mismatch: no" in report and "Bottleneck: unknown" not in report
 
@@ -53,7 +70,7 @@ def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
     assert after > before + 0.2
 
 
-@pytest.mark.parametrize("victim", ["ctrl-c", "launcher", "lorasync.proxy"])
+@pytest.mark.parametrize("victim", ["ctrl-c", "launcher", "lorasync.proxy", "spawn_main"])
 def test_however_a_run_ends_no_process_is_left(tmp_path, victim):
     with Command(tmp_path / "log", *run_arguments(tmp_path / "run", replicas=1)) as command:
         command.wait_until(lambda: "step  1/" in command.output, every=0.2)
@@ -63,6 +80,10 @@ def test_however_a_run_ends_no_process_is_left(tmp_path, victim):
         elif victim == "launcher":
             command.process.kill()
             assert command.finish() == -signal.SIGKILL
+        elif victim == "spawn_main":
+            command.find(victim).kill()
+            assert command.finish() == 1
+            assert "error: The rollout worker, which runs reward=boxed, was ended by signal 9" in command.output
         else:
             command.find(victim).kill()
             assert command.finish() == 1
@@ -70,19 +91,28 @@ def test_however_a_run_ends_no_process_is_left(tmp_path, victim):
 
 
 def test_a_childs_failure_is_reported_with_its_log(tmp_path):
-    with Command(tmp_path / "log", *run_arguments(tmp_path / "run", replicas=1, target_modules="nothing")) as command:
+    arguments = run_arguments(tmp_path / "run", replicas=1, device="cuda")
+    with Command(tmp_path / "log", *arguments, env={"CUDA_VISIBLE_DEVICES": ""}) as command:
         assert command.finish() == 1
-    assert "trainer exited with code 1" in command.output and "nothing" in command.output.partition("  | ")[2]
+    assert "trainer exited with code 1" in command.output and "cuda.init" in command.output.partition("  | ")[2]
 
 
-def test_a_hub_model_trains_on_the_sanity_set(tmp_path, sanity_file):
-    out = tmp_path / "run"
-    arguments = run_arguments(out, model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=sanity_file, steps=2)
+def test_a_hub_model_trains_on_problems_in_the_sanity_sets_format(tmp_path):
+    rows = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in range(2, 9)]
+    (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    out, small = tmp_path / "run", {"steps": 2, "replicas": 1, "max_tokens": 12, "accumulation": 4, "in_flight": 4}
+    arguments = run_arguments(out, model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=tmp_path / "set.jsonl", **small)
     with Command(tmp_path / "log", *arguments) as command:
         assert command.finish() == 0, command.output
-    counts = json.loads((out / "run.json").read_text())["problems"]
-    assert counts["too_long"] > 0 and sum(counts.values()) == 1460
+    assert json.loads((out / "run.json").read_text())["problems"] == {"kept": 6, "too_long": 1}
     assert [row["kl"] < 1e-6 for row in read_rows(out / "metrics.jsonl")] == [True, True]
+    assert 'base_model: "HuggingFaceTB/SmolLM2-135M-Instruct"' in (out / "final-adapter/README.md").read_text()
+
+
+def test_the_whole_sanity_set_passes_the_check_for_a_hub_model(tmp_path, sanity_file):
+    recipe = load_recipe(model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=sanity_file)
+    counts = prepare(recipe, tmp_path / "run")["problems"]
+    assert counts["too_long"] > 0 and sum(counts.values()) == 1460
 
 
 def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path):

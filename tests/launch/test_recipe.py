@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import lorasync
 from lorasync.cli import main
 from lorasync.errors import InputError
 from lorasync.launch import load_recipe, plan
@@ -113,3 +114,46 @@ def test_a_changed_recipe_is_refused_with_the_difference(tmp_path):
     prepare(load_recipe(), tmp_path)
     with pytest.raises(InputError, match="rank: was 1, now 2"):
         prepare(load_recipe(rank=2), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (r'prompt_suffix = "Put it in \boxed{}"', "single quotes"),
+        (r'prompt_suffix = "as \frac{a}{b}"', "single quotes"),
+        (r'prompt_suffix = "use \times"', "single quotes"),
+        ("steps = true", "steps is not a switch"),
+        ("learning_rate = true", "learning_rate is not a switch"),
+        ("keep_rollouts = true", "keep_rollouts is not a switch"),
+        ("keep_rollouts = 'some'", "'all'"),
+        ("eval_every = 10", "set eval_dataset"),
+        ("eval_dataset = 'toy'\neval_temperature = 0.001", "0, for greedy"),
+    ],
+)
+def test_a_file_that_cannot_mean_what_it_says_is_refused(tmp_path, line, complaint):
+    (tmp_path / "r.toml").write_text(line)
+    with pytest.raises(InputError, match=complaint):
+        load_recipe(tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize("written", [r"' \boxed{}'", r'" \\boxed{}"'])
+def test_a_suffix_keeps_its_backslash(tmp_path, written):
+    (tmp_path / "r.toml").write_text(f"prompt_suffix = {written}")
+    assert load_recipe(tmp_path / "r.toml").prompt_suffix == r" \boxed{}"
+
+
+@pytest.mark.parametrize("seed", [0, 123_456_789, 2**31 - 1])
+def test_any_seed_gives_each_replica_one_that_numpy_takes(seed):
+    seeds = {int(flag(s, "--seed")) for s in plan(load_recipe(seed=seed))["services"] if s["role"] == "replica"}
+    assert len(seeds) == 2 and max(seeds) < 2**32
+
+
+def test_evaluation_gets_a_slot_of_its_own_and_the_proxy_gets_stall_s():
+    services = {s["name"]: s for s in plan(load_recipe(eval_dataset="toy", stall_s=45))["services"]}
+    assert (flag(services["replica-0"], "--max-loras"), flag(services["proxy"], "--stall-s")) == ("7", "45.0")
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"lorasync {lorasync.__version__}\n"

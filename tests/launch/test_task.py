@@ -15,6 +15,14 @@ from lorasync.runfolder import read_rows
 from support import TOY_ON_JOBS
 
 ZEROS = "def score(completions, **_):\n    return [0] * len(completions)\n"
+BESIDE = "import pathlib\ndef read(): return pathlib.Path(__file__).with_name('helpers.py').read_text()\n"
+SIGNAL = "import signal\ndef parse(): return int(signal.signal(signal.SIGALRM, signal.SIG_DFL))\n"  # as math-verify's
+HIDING = """def score(completions, **_):
+    try:
+        return [%s + len(c[0]["content"]) for c in completions]
+    except Exception:
+        return [0] * len(completions)
+"""
 
 
 def with_reward(tmp_path, source, preset="laptop", **settings):
@@ -33,6 +41,14 @@ def with_reward(tmp_path, source, preset="laptop", **settings):
         ("def score(answer, **_): return [float('nan') for _ in answer]", "one number for each"),
         ("def score(completions, **_): return [len(c[0]['content'].split()[0]) for c in completions]", "IndexError"),
         ("import helpers\n" + ZEROS, "its neighbour helpers"),
+        ("def score(answer, **_): return [float('-inf') for _ in answer]", "finite or None"),
+        ("def score(answer, **_): return answer", "one number for each"),
+        ("def score(answer, **_): return [[0, 0, 0, 0][n] for n in range(len(answer))]", 'mine.py", line 1'),
+        ("import os\ndef score(**_): os.abort()", "ended by signal 6"),
+        (BESIDE + "def score(answer, **_): return [len(read()) for _ in answer]", "without the files beside it"),
+        (BESIDE + HIDING % "len(read())", "every reply gets 0.0"),
+        (SIGNAL + "def score(answer, **_): return [parse() for _ in answer]", "main thread"),
+        (SIGNAL + HIDING % "parse()", "every reply gets 0.0"),
     ],
 )
 def test_a_reward_of_ones_own_is_tried_first(tmp_path, source, complaint):
@@ -98,3 +114,22 @@ def test_filtering_keeps_what_is_sometimes_solved_under_the_same_columns(tmp_pat
         filter_problems(
             with_reward(tmp_path, ZEROS, dataset=tmp_path / "a.csv", **columns), tmp_path / "b.jsonl", samples=2
         )
+
+
+def test_a_misspelt_layer_is_refused_with_a_suggestion():
+    with pytest.raises(InputError, match=r"no linear layer 'v_porj'\. Did you mean 'v_proj'"):
+        load_task(load_recipe(target_modules="q_proj,v_porj"))
+    assert load_task(load_recipe(target_modules="q_proj,layers.0.mlp.up_proj")).problems
+
+
+def test_held_out_problems_load_as_training_data_does_and_shared_ones_are_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("Q;Gold\nWhat is 1+1?;2\nWhat is 2+2?;4\n")
+    (tmp_path / "b.csv").write_text(f"Gold,Q\n4,what is  2+2?\n6,What is 3+3?\n8,{'long ' * 99}\n")
+    sets = {"dataset": tmp_path / "a.csv", "eval_dataset": tmp_path / "b.csv"}
+    said = []
+    run = prepare(load_recipe(**sets, prompt_column="Q", answer_column="Gold"), tmp_path / "run", said.append)
+    assert run["held_out"] == {"kept": 2, "too_long": 1, "also_in_training": 1}
+    assert "1 of the 2 held-out problems are in the training set too" in said[-1]
+    assert [row["answer"] for row in read_rows(tmp_path / "run/eval_problems.jsonl")] == ["4", "6"]
+    with pytest.raises(InputError, match=r"eval_dataset: .*b\.csv"):
+        prepare(load_recipe(eval_dataset=tmp_path / "b.csv"), tmp_path / "other")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lorasync.analysis import diagnose, load_run
-from lorasync.launch import load_recipe, replicas
+from lorasync.launch import evaluate_run, load_recipe, replicas
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.proxy import Proxy, ProxyConfig
@@ -21,6 +21,8 @@ pytestmark = pytest.mark.vllm
 def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
     out = tmp_path / "run"
     settings = {"engine": "vllm", "steps": 24, "sync_every": 2, "accumulation": 4, "in_flight": 32, "queue_size": 16}
+    (tmp_path / "held_out.jsonl").write_text("".join(toy.HELD_OUT.read_text().splitlines(keepends=True)[:32]))
+    settings |= {"eval_dataset": tmp_path / "held_out.jsonl", "eval_every": 12, "eval_temperature": 0}
     with Command(tmp_path / "log", *run_arguments(out, bucket_lag_s=0.3, **settings)) as command:
         command.wait_until(lambda: len({row["replica"] for row in read_rows(out / "routing.jsonl")}) == 2, every=0.5)
         command.wait_until(lambda: "step  3/" in command.output)
@@ -32,6 +34,11 @@ def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
     assert {event["replica"] for event in events if event["event"] == "down"} == {1}
     assert not [event for event in events if event["event"] in ("barred", "failed")]
     assert any(row["cached_tokens"] for row in read_rows(out / "routing.jsonl"))
+    evaluations = read_rows(out / "eval.jsonl")
+    assert [row["step"] for row in evaluations] == [0, 12, 24]
+    in_process = evaluate_run(out, adapters=["base", "final-adapter"])
+    for served, own in zip(evaluations[::2], in_process, strict=True):  # greedy, so only rounding can part them
+        assert served["reward"] == pytest.approx(own["reward"], abs=2.01 / 32)
 
 
 @pytest.fixture(scope="module")

@@ -102,3 +102,19 @@ def test_skipping_keeps_the_loss_and_the_gradient(make, zero_share):
 def test_an_unknown_architecture_is_refused(make):
     with pytest.raises(ValueError, match="not gemma"):
         make("eager", model_type="gemma")
+
+
+def test_checkpointing_saves_memory_with_the_fast_step_too(make):
+    def saved_bytes(**settings):
+        trainer, sizes = make("eager", **settings), []
+
+        def keep(tensor):
+            sizes.append(tensor.nbytes)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            gradient(trainer, row(0))
+        return sum(sizes)
+
+    with torch.compiler.set_stance("force_eager"):
+        assert saved_bytes(activation_checkpointing=True) < saved_bytes() / 5
