@@ -29,7 +29,7 @@ def execute(name, out, *parameters, env=None):
 
 @pytest.mark.slow
 def test_two_quickstarts_at_once(tmp_path):
-    (tmp_path / "short.toml").write_text("steps = 2\nreplicas = 1\neval_samples = 1\neval_dataset = 'toy'")
+    (tmp_path / "short.toml").write_text("steps = 2\nreplicas = 1")
     recipes = {1: "laptop", 2: tmp_path / "short.toml"}
 
     def one(seed):
@@ -41,7 +41,9 @@ def test_two_quickstarts_at_once(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["03_adapter_sync", "05_proxy_routing", "07_bottlenecks", "08_your_own_project"])
+@pytest.mark.parametrize(
+    "name", ["03_adapter_sync", "05_proxy_routing", "07_bottlenecks", "08_your_own_project", "09_evaluation"]
+)
 def test_it_runs(name, tmp_path):  # 08 runs 01, with its default parameters too
     assert execute(name, tmp_path / "run")
 
@@ -72,8 +74,8 @@ def test_live_cells_against_the_stand_in(name, jobs, hub, tmp_path):
     assert hub.token not in (tmp_path / "run/done.ipynb").read_text()
 
 
-def test_all_nine_are_there():
-    assert [name[:2] for name in NOTEBOOKS] == [f"{number:02}" for number in range(9)]
+def test_all_ten_are_there():
+    assert [name[:2] for name in NOTEBOOKS] == [f"{number:02}" for number in range(10)]
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

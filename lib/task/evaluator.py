@@ -51,7 +51,7 @@ class Evaluator:
         scored = {row["step"] for row in self._rows}
         for folder in self._snapshots():
             if _step_of(folder) > last or not runfolder.is_complete(folder):
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
         self._keep_the_best()
         for folder in self._snapshots():
             if _step_of(folder) not in scored:
@@ -121,7 +121,7 @@ class Evaluator:
         safe = sum(row["step"] <= checkpoint for row in self._rows)
         could_be_best = {_best_step(self._rows[:count]) for count in range(safe, len(self._rows) + 1)}
         for step in {row["step"] for row in self._rows} & snapshots.keys() - could_be_best:
-            shutil.rmtree(snapshots[step])
+            shutil.rmtree(snapshots[step], ignore_errors=True)
 
     def _snapshots(self) -> list[Path]:
         return sorted((self._out / SNAPSHOTS).glob("step-*"), key=_step_of)

@@ -53,7 +53,7 @@ class Recorder(TrainerCallback):
             runfolder.seal(folder)
             # Not transformers' own limit, which would delete the last sealed checkpoint before this one is.
             for old in runfolder.checkpoints(folder.parent)[: -self._keep] if self._keep else []:
-                shutil.rmtree(old)
+                shutil.rmtree(old, ignore_errors=True)  # a mount's hiccup must not end the run
 
     def _note_next_prompt(self, file: Path) -> None:
         """TRL resumes at the first group it has not trained on. One dropped as stale would pin that for good."""

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lorasync.analysis import write_report
@@ -63,8 +64,6 @@ def test_weights_that_are_not_finite_are_neither_published_nor_saved(tmp_path, s
     recipe = load_recipe(learning_rate=1e30, sync_every=1, checkpoint_every=1, **SMALL, **shared)
     with pytest.raises(RunError, match=r"Step \d+ left the adapter with weights that are not finite"):
         run(recipe, tmp_path)
-    from safetensors.torch import load_file
-
     saved = [load_file(file) for file in tmp_path.rglob("adapter_model.safetensors")]
     assert saved and all(tensor.isfinite().all() for adapter in saved for tensor in adapter.values())
 
