@@ -124,10 +124,10 @@ async def measure(method, how, folder):
 
 
 async def start_up(folder):
-    replica, started = await FakeReplica().start(), time.monotonic()
+    replica = await FakeReplica().start()
     with Command(folder / "log", "proxy", "--port", 0, "--replica", replica.url) as command:
         await eventually(lambda: "Proxy for" in command.output)
-        seconds = round(time.monotonic() - started, 2)
+        seconds = round(sum(command.process.cpu_times()[:2]), 2)
     await replica.stop()
     return seconds
 
@@ -137,7 +137,7 @@ async def main():
     cases += [(Trial.passing, how) for how in ("12 s adapter read", "9 s of gateway 503", "proxy stopped for 5 s")]
     with tempfile.TemporaryDirectory() as folder:
         results = dict(await asyncio.gather(*(measure(*case, Path(folder)) for case in cases)))
-        results["start_up_s"] = median([await start_up(Path(folder)) for _ in range(5)])
+        results["start_up_cpu_s"] = median([await start_up(Path(folder)) for _ in range(5)])
     print(results, file=sys.stderr)
     save("failover", {"in_flight": IN_FLIGHT, "worst_of": TRIALS} | results)
 
