@@ -23,6 +23,8 @@ OTHER_GRADER = (
 # Rules of thumb, set on the toy task's healthy and sabotaged runs. Less than this may be rounding in 16 bits.
 CLEARLY_APART = {"kl": 0.003, "logp_difference": 0.03}
 GROWTH = 4
+# At a learning rate of 4e-5, shift stayed under this, and a replica on the base model took 110 steps to show.
+SLOW_SHIFT, SLOW_STEPS = 0.1, 150
 
 RECENT_STEPS = 10
 NEARLY_ALL = 0.98
@@ -82,7 +84,9 @@ def policy_mismatch(run: Run) -> Finding:
             f"comparisons in a row up to step {step}"
             for replica, step, ratio in found
         ]
-        return Finding("suspected", f"{'; '.join(reasons)}. It may serve the base model or an old adapter: restart it.")
+        just_begun = run.metrics.index.max() < min(outlier.step for outlier in found) + RECENT_STEPS
+        advice = f"It may also be luck, so look again in {RECENT_STEPS} steps." if just_begun else "Restart it."
+        return Finding("suspected", f"{'; '.join(reasons)}. It may serve the base model or an old adapter. {advice}")
     return _from_all_replicas(run)
 
 
@@ -107,6 +111,9 @@ def _from_all_replicas(run: Run) -> Finding:
     probed = "gap" in run.events and (run.events.gap > NOISE_16_BIT).any()  # the policy check could see the adapter
     if growing and not probed:
         return Finding("unknown", f"{reason}. It is small but growing, as in any young run, so more steps must tell.")
+    slow = run.metrics.filter(like="shift/replica_").max(axis=1).median() < SLOW_SHIFT
+    if slow and not probed and run.metrics.index.max() < SLOW_STEPS:
+        return Finding("unknown", f"the policy moves so slowly that a stuck replica may hide for {SLOW_STEPS} steps.")
     return Finding("no", f"{reason}.")
 
 

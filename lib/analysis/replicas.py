@@ -11,6 +11,7 @@ FURTHER = 1.25  # times the other replicas' shift
 ROUNDING = 0.03  # a smaller difference in shift may come from bfloat16
 LEAST_DOUBT = 1.0  # as much as four tokens at even odds
 STEPS_IN_A_ROW = 3
+CONFIRMING_STEPS = 20
 
 
 class Outlier(NamedTuple):
@@ -39,14 +40,16 @@ def fair_steps(run: Run) -> dict[int, pd.DataFrame]:
     return compared
 
 
-def outliers(run: Run) -> list[Outlier]:
+def outliers(run: Run, confirming_steps: int = CONFIRMING_STEPS) -> list[Outlier]:
+    """Luck with the problems can make a short streak, so most of the steps from its start on must bear it out."""
     found = []
     for replica, steps in fair_steps(run).items():
         further = (steps.own > FURTHER * steps.others) & (steps.own > steps.others + ROUNDING)
-        clear = further.rolling(STEPS_IN_A_ROW).sum() == STEPS_IN_A_ROW
-        if clear.any():
-            streak = steps.loc[: clear.idxmax()].tail(STEPS_IN_A_ROW)
-            found.append(Outlier(replica, int(streak.index[-1]), float(streak.own.sum() / streak.others.sum())))
+        for end in further.index[further.rolling(STEPS_IN_A_ROW).sum() == STEPS_IN_A_ROW]:
+            streak = steps.loc[:end].tail(STEPS_IN_A_ROW)
+            if further.loc[streak.index[0] :].head(confirming_steps).mean() > 0.5:
+                found.append(Outlier(replica, int(end), float(streak.own.sum() / streak.others.sum())))
+                break
     return found
 
 

@@ -1,5 +1,6 @@
 """Writing and opening the report of an invented run ten times the published size."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -30,7 +31,11 @@ if __name__ == "__main__":
             "write_peak_mb": round(writing.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)),
         }
         with chromium(find_chromium()) as browser:
+            browser.call("Performance.enable")
             figures["open_s"] = [seconds(browser.open, page) for _ in range(3)]
+            used = {metric["name"]: metric["value"] for metric in browser.call("Performance.getMetrics")["metrics"]}
+            figures["open_cpu_s"] = round(used["ProcessTime"] / 3, 2)  # of the tab's process
+            figures["load_average"] = round(os.getloadavg()[0], 1)
             figures["search_s"] = seconds(browser.enter, "text", "not sure")
             figures["sample"] = browser.texts("#sample")[0]
     print(figures)
