@@ -25,6 +25,7 @@ def test_doctor_rehearses_the_recipe_and_run_knows_for_which_pins(hub, lorasync)
     assert doctor.finish() == 0, doctor.output
     checks = [
         "stay silent",
+        "replaced by rename",
         "mount delay",
         "code",
         "install",

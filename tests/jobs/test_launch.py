@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -55,6 +56,7 @@ def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, 
     assert is_complete(out / "final-adapter") and is_complete(remote / "checkpoint-12")
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 13))
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 12] and is_complete(out / "best-adapter")
+    assert ("PUT", "/bytes/tester/lorasync/runs/my-run/best-adapter/adapter_model.safetensors") in hub.requests
     assert read_rows(out / "eval_rollouts.jsonl") and read_rows(out / "rollouts.jsonl")
     assert {row["replica"] for row in read_rows(out / "routing.jsonl")} == {0, 1}
 
@@ -96,12 +98,15 @@ def test_a_copy_of_lib_ships_itself_and_its_task_and_a_second_command_only_follo
 
 
 @pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="takes minutes: set LORASYNC_LONG_TESTS=1")
-def test_doctor_and_then_a_launch_with_a_hub_model_on_the_sanity_set(hub, lorasync, sanity_file, tmp_path):
+def test_doctor_and_then_a_launch_with_a_hub_model(hub, lorasync, request, tmp_path):
+    dataset = "toy"
+    with contextlib.suppress(pytest.skip.Exception):  # the sanity set, where there is a copy
+        dataset = request.getfixturevalue("sanity_file")
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     hub.models[model] = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     hub.no_hardware_for.add("replica-1")
     small = {"group_size": 2, "micro_batch": 1, "in_flight": 2, "queue_size": 2, "max_tokens": 4, "context": 96}
-    settings = {"model": model, "dataset": sanity_file, "replicas": 2, "steps": 2, "sync_every": 1, **small}
+    settings = {"model": model, "dataset": dataset, "replicas": 2, "steps": 2, "sync_every": 1, **small}
     doctor = lorasync("doctor", TOY_ON_JOBS, *(f"--set={key}={value}" for key, value in settings.items()), "--yes")
     assert doctor.finish() == 0 and "49,152 tokens" in doctor.output, doctor.output
 

@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import signal
+import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -78,7 +79,7 @@ class Job:
         if command[:2] == ["vllm", "serve"]:
             words = " ".join(command[3:])
             words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", words).split()
-            command = ["python3", "-m", "lorasync.local.engine", "--model", command[2], *words]
+            command = [sys.executable, "-m", "lorasync.local.engine", "--model", command[2], *words]
         command = [{"0.0.0.0": "127.0.0.1", "8000": str(port)}.get(word, word) for word in command]
         command = [re.sub(r"(^| )/lora/", rf"\1{mount}/", word) for word in command]
         script = command[-1]

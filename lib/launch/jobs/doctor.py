@@ -61,7 +61,7 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
         rehearsal = hub.submit(specs["rehearsal"])
         say(f"Started the rehearsal in {VLLM_IMAGE}, which takes some minutes: {rehearsal.url}")
         result = _probe(hub, specs["reader"], specs["writer"])
-        _judge_probe(result, say)
+        _judge_probe(result, recipe, say)
         _judge_rehearsal(hub, _wait(hub, rehearsal, specs["rehearsal"], _has_ended), say)
     finally:
         hub.cancel({LAUNCH_LABEL: launch.id})
@@ -120,7 +120,7 @@ def _probe(hub: Hub, reader_spec: JobSpec, writer_spec: JobSpec) -> dict[str, An
     raise RunError(f"The probe finished, but its log has no result: {writer.url}")
 
 
-def _judge_probe(result: dict[str, Any], say: Say) -> None:
+def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> None:
     def check(passed: bool, claim: str, cause: str) -> None:
         if not passed:
             raise RunError(f"This check failed: {claim}. {cause}.\nThe probe saw {result}.")
@@ -137,6 +137,9 @@ def _judge_probe(result: dict[str, Any], say: Say) -> None:
     )
     arrived = result["delay_s"] is not None
     check(arrived, "mount: a folder that one Job renames into place appears in another", "It never appeared")
+    check(not result["replace_error"], "mount: a file can be replaced by rename", result["replace_error"])
+    if recipe.eval_dataset:  # only evaluation appends on the mount
+        check(not result["append_error"], "mount: a file can be appended to", result["append_error"])
     cause = f"The Hub answered {result['cancel']}"
     check(200 <= result["cancel"] < 300, "permissions: a Job can cancel another, as the watchdog must", cause)
     slow = " That is slow, and every sync will wait as long." if result["delay_s"] > SLOW_MOUNT_S else ""

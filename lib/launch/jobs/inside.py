@@ -99,6 +99,11 @@ def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> Non
     for sealed in filter(runfolder.is_complete, folders):
         kept += [file for file in sealed.rglob("*") if file.is_file()]
     missing = {f"{folder}/{file.relative_to(out).as_posix()}": file for file in kept}
+    # One best adapter has the sizes of the last, so a size would not prove that the newest has landed.
+    replaced = {path: file for path, file in missing.items() if file.parent.name == runfolder.BEST}
+    if replaced:
+        with contextlib.suppress(HubError):
+            bucket.upload(replaced)
     for poll in range(1, POLLS_TO_CONFIRM + 1):
         with contextlib.suppress(HubError):
             landed = bucket.sizes(list(missing))

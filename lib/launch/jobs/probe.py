@@ -60,6 +60,24 @@ def seconds_until_ok(url: str, timeout_s: float) -> float | None:
     return round(time.monotonic() - started, 1)
 
 
+def trouble_changing_a_file(folder: Path) -> dict[str, str | None]:
+    """A mount allows these only in some of its modes, and which one Jobs use is not documented."""
+    file, staged = folder / "record", folder / ".record.tmp"
+    trouble: dict[str, str | None] = {"replace_error": None, "append_error": None}
+    try:
+        file.write_text("old\n")
+        staged.write_text("new\n")
+        staged.replace(file)
+    except OSError as error:
+        trouble["replace_error"] = str(error)
+    try:
+        with file.open("a") as lines:
+            lines.write("more\n")
+    except OSError as error:
+        trouble["append_error"] = str(error)
+    return trouble
+
+
 def write(folder: Path, reader: str, reader_job: str, hold_s: float = 0) -> None:
     reached = seconds_until_ok(f"{reader}/health", 120) is not None
     result: dict[str, object] = {"reached": reached, "without_token": status(f"{reader}/health", token=False)}
@@ -67,6 +85,7 @@ def write(folder: Path, reader: str, reader_job: str, hold_s: float = 0) -> None
     (folder / ".staged/weights").write_bytes(PAYLOAD)
     (folder / ".staged").rename(folder / "published")
     result["delay_s"] = seconds_until_ok(f"{reader}/adapter", 90) if reached else None
+    result |= trouble_changing_a_file(folder)
     started = time.monotonic()
     result["held_status"] = status(f"{reader}/hold/{hold_s}", "POST", timeout_s=hold_s + 60)
     result |= {"hold_s": hold_s, "held_s": round(time.monotonic() - started, 1)}
