@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from lorasync.runfolder import is_complete, read_rows
 from support import ROOT, TOY_ON_JOBS
@@ -103,7 +103,9 @@ def test_doctor_and_then_a_launch_with_a_hub_model(hub, lorasync, request, tmp_p
     with contextlib.suppress(pytest.skip.Exception):  # the sanity set, where there is a copy
         dataset = request.getfixturevalue("sanity_file")
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    hub.models[model] = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(model, name)
+    hub.models[model] = Path(hf_hub_download(model, "model.safetensors")).parent
     hub.no_hardware_for.add("replica-1")
     small = {"group_size": 2, "micro_batch": 1, "in_flight": 2, "queue_size": 2, "max_tokens": 4, "context": 96}
     settings = {"model": model, "dataset": dataset, "replicas": 2, "steps": 2, "sync_every": 1, **small}
