@@ -33,7 +33,11 @@ def is_eval(name: str) -> bool:
 def supersedes(new: str, old: str) -> bool:
     """Whether `new` is a later version of the same policy: v2 of v1, or p-a2-v1 of p-v9."""
     ours, theirs = _NUMBERED.fullmatch(new), _NUMBERED.fullmatch(old)
-    if not ours or not theirs or ours["stem"] != theirs["stem"] or is_eval(old):
+    if is_eval(new) or is_eval(old):
+        return False
+    if not theirs:  # a name without a number says nothing of its policy
+        return True
+    if not ours or ours["stem"] != theirs["stem"]:
         return False
     later, earlier = ((int(m["attempt"] or 1), int(m["number"])) for m in (ours, theirs))
     return later > earlier

@@ -25,6 +25,8 @@ EVAL = "lorasync-eval-10"
         ("trl-policy-v40", "trl-policy-a2-v1", False),
         ("other-v2", "trl-policy-v1", False),
         ("policy", "v1", False),
+        ("green", "blue", True),
+        (EVAL, "blue", False),
         (EVAL, "trl-policy-v1", False),
         ("trl-policy-v11", EVAL, False),
         ("lorasync-eval-20", EVAL, False),
