@@ -63,7 +63,7 @@ def _why_equal(run: Run) -> str:
     if cut_off > 0.5:
         limit = f" of {run.recipe['max_tokens']} tokens" if "max_tokens" in run.recipe else ""
         return f"{cut_off:.0%} of the replies are cut off at the limit{limit}: raise `max_tokens`."
-    if rewards.nunique() > 1:
+    if rewards.round(6).nunique() > 1:
         return "The reward differs only between problems: check that it reads the reply, or raise `temperature`."
     if rewards.max() <= 0:
         return "No reply earns a reward. Read some: the reward may want another format, or the problems are too hard."
