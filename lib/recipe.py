@@ -93,6 +93,7 @@ class Recipe(BaseModel):
 
     # Sync
     sync: Literal["pause", "overlap", "background"] = "overlap"
+    transport: Literal["bucket", "direct"] = "bucket"
     sync_every: Count = 4
     max_staleness: int = Field(default=4, ge=0)
     retry_s: Positive = 0.25
