@@ -1,4 +1,7 @@
-"""Runs the notebooks in order with papermill. Their outputs are kept in place, and their figures in figures/."""
+"""Runs the notebooks in order. Keeps their outputs in place, and figures in figures/.
+
+`run_all.py 03 05` runs only those. It fails if a notebook's text does not hold.
+"""
 
 import shutil
 import sys
@@ -15,32 +18,77 @@ NOTEBOOKS = sorted(HERE.glob("[0-9][0-9]_*.ipynb"))
 
 
 def execute(notebook: Path, result: Path, **parameters: Any) -> Any:
-    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
+    quiet = {
+        "progress_bar": False,
+        "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"],
+    }
     return papermill.execute_notebook(
-        notebook, result, parameters, kernel_name="python3", cwd=HERE, execution_timeout=1800, **quiet
+        notebook,
+        result,
+        parameters,
+        kernel_name="python3",
+        cwd=HERE,
+        execution_timeout=1800,
+        **quiet,
     )
 
 
 def tidy(notebook: Any) -> Any:
     """Drop what belongs to one execution: its parameters, paths and timings."""
-    notebook.cells = [cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
-    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+    notebook.cells = [
+        cell
+        for cell in notebook.cells
+        if "injected-parameters" not in cell.metadata.get("tags", [])
+    ]
+    notebook.metadata = {
+        "kernelspec": notebook.metadata.kernelspec,
+        "language_info": {"name": "python"},
+    }
     for cell in notebook.cells:
-        cell.metadata = {key: value for key, value in cell.metadata.items() if key in ("tags", "jupyter") and value}
-    for count, cell in enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1):
-        for holder in (cell, *(output for output in cell.outputs if "execution_count" in output)):
+        cell.metadata = {
+            key: value
+            for key, value in cell.metadata.items()
+            if key in ("tags", "jupyter") and value
+        }
+    for count, cell in enumerate(
+        (cell for cell in notebook.cells if cell.cell_type == "code"), 1
+    ):
+        for holder in (
+            cell,
+            *(output for output in cell.outputs if "execution_count" in output),
+        ):
             holder.execution_count = count
     return notebook
 
 
+def broken_claims(notebook: Any) -> list[str]:
+    """The sentences that `course.claim` has shown."""
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return [
+        output.data["text/plain"]
+        for output in outputs
+        if output.get("metadata", {}).get("broken_claim")
+    ]
+
+
+def refresh(path: Path) -> list[str]:
+    """Run one notebook in place. Returns its claims that did not hold."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out")
+        notebook = tidy(execute(path, Path(folder, path.name), OUT_DIR=str(out)))
+        nbformat.write(notebook, path)
+        for figure in out.glob("*.png"):
+            name = f"{path.name[:2]}_{figure.name}"
+            shutil.copyfile(figure, HERE.parent / "figures" / name)
+    return broken_claims(notebook)
+
+
 if __name__ == "__main__":
+    broken = []
     for path in NOTEBOOKS:
-        if path.name.startswith(tuple(sys.argv[1:] or [""])):  # `run_all.py 03 05` runs only those
+        if path.name.startswith(tuple(sys.argv[1:] or [""])):
             started = time.monotonic()
             print(path.name, end=" ", flush=True)
-            with tempfile.TemporaryDirectory() as folder:
-                out = Path(folder, "out")
-                nbformat.write(tidy(execute(path, Path(folder, path.name), OUT_DIR=str(out))), path)
-                for figure in out.glob("*.png"):
-                    shutil.copyfile(figure, HERE.parent / "figures" / f"{path.name[:2]}_{figure.name}")
+            broken += [f"{path.name}: {sentence}" for sentence in refresh(path)]
             print(f"{time.monotonic() - started:.0f} s")
+    sys.exit("\n".join(broken) or None)

@@ -1,30 +1,15 @@
 import json
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import nbformat
 import papermill
 import pytest
 
 from lorasync.analysis.learning import PUBLISHED_CURVE
 from lorasync.runfolder import read_run
 from support import ROOT, TOY_ON_JOBS
-from support.commands import Command, wait_for
-
-FOLDER = ROOT / "notebooks"
-NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
-
-
-def execute(name, out, *parameters, env=None):
-    """As a user would from a shell. No process may be left afterwards."""
-    out.mkdir()
-    arguments = [FOLDER / f"{name}.ipynb", out / "done.ipynb", "--cwd", FOLDER, "--execution-timeout", 900]
-    arguments += ["-p", "OUT_DIR", out / "out", *parameters]
-    with Command(out / "log", *arguments, program=[sys.executable, "-m", "papermill"], env=env) as command:
-        assert command.finish() == 0, command.output
-    assert list(out.glob("out/*.png"))
-    return json.loads((out / "out/results.json").read_text())
+from support.commands import wait_for
+from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute
 
 
 @pytest.mark.slow
@@ -33,7 +18,7 @@ def test_two_quickstarts_at_once(tmp_path):
     recipes = {1: "laptop", 2: tmp_path / "short.toml"}
 
     def one(seed):
-        return execute("00_quickstart", tmp_path / str(seed), "-p", "SEED", seed, "-p", "RECIPE", recipes[seed])
+        return execute("00_quickstart", tmp_path / str(seed), claims=seed == 1, SEED=seed, RECIPE=recipes[seed])
 
     with ThreadPoolExecutor() as threads:
         assert all(threads.map(one, recipes))
@@ -52,13 +37,13 @@ def test_it_runs(name, tmp_path):  # 08 runs 01, with its default parameters too
 def test_notebook_06_judges_a_readers_run(tmp_path):
     rows = [f"{step},{PUBLISHED_CURVE[(step - 1) // 50] - 0.01}" for step in range(1, 501)]
     (tmp_path / "mine.csv").write_text("\n".join(["train/global_step,train/reward", *rows]))
-    assert execute("06_reward_curves", tmp_path / "run", "-p", "RUN", tmp_path / "mine.csv")["reproduces"] == "yes"
+    assert execute("06_reward_curves", tmp_path / "run", RUN=tmp_path / "mine.csv")["reproduces"] == "yes"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["02_bucket_setup", "04_job_launch"])
 def test_live_false_as_a_string_never_calls_the_hub(name, hub, tmp_path):
-    execute(name, tmp_path / "run", "-p", "LIVE", "false", env=hub.env)
+    execute(name, tmp_path / "run", LIVE="false", env=hub.env)
     assert not hub.requests
 
 
@@ -68,7 +53,7 @@ def test_live_false_as_a_string_never_calls_the_hub(name, hub, tmp_path):
     [("02_bucket_setup", ["rehearsal", "reader", "writer"]), ("04_job_launch", ["watchdog", "replica-0", "trainer"])],
 )
 def test_live_cells_against_the_stand_in(name, jobs, hub, tmp_path):
-    execute(name, tmp_path / "run", "-p", "LIVE", "True", "-p", "RECIPE", TOY_ON_JOBS, env=hub.env)
+    execute(name, tmp_path / "run", LIVE=True, RECIPE=TOY_ON_JOBS, env=hub.env)
     assert [job.name for job in hub.jobs] == jobs
     wait_for(lambda: not hub.running(), timeout=30)
     assert hub.token not in (tmp_path / "run/done.ipynb").read_text()
@@ -81,10 +66,11 @@ def test_all_ten_are_there():
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_the_committed_outputs_are_there_and_clean(name):
     path = FOLDER / f"{name}.ipynb"
-    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    cells = [cell for cell in cells_of(name) if cell.cell_type == "code"]
     outputs = [output for cell in cells for output in cell.outputs]
     assert all(cell.execution_count for cell in cells)
     assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    assert broken_claims(cells) == []
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = json.dumps(
         [{**o, "data": {k: v for k, v in o.get("data", {}).items() if k != "image/png"}} for o in outputs]

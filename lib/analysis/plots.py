@@ -142,19 +142,25 @@ _COURSE = {
     "speed": (),
     "your own": (),
     "evaluation": ("trainer", "replica"),
+    "fresh": (),
+    "tools": ("trainer", "replica"),
 }
+_COURSE_PARTS = {"The published system": range(9), "Beyond the published system": range(9, 12)}
 
 
 def roadmap(notebook: int) -> Figure:
     """The parts that a notebook is about, over its place in the course."""
     figure = architecture(*list(_COURSE.values())[notebook])
-    figure.set_size_inches(7.5, 3.3)
+    figure.set_size_inches(8.2, 3.6)
     (axes,) = figure.axes
-    places = [0.55 + 8.9 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]
-    axes.plot(places, [-0.05] * len(places), "o-", color=GREY, markerfacecolor="white", linewidth=1)
-    axes.plot(places[notebook], -0.05, "o", color=RED, markersize=11)
+    places = [0.4 + 9.1 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]
+    for title, numbers in _COURSE_PARTS.items():
+        stops = [places[number] for number in numbers]
+        axes.plot(stops, [-0.4] * len(stops), "o-", color=GREY, markerfacecolor="white", linewidth=1)
+        axes.text((stops[0] + stops[-1]) / 2, -0.1, title, ha="center", fontsize=9, style="italic", color="#444444")
+    axes.plot(places[notebook], -0.4, "o", color=RED, markersize=11)
     for number, (x, title) in enumerate(zip(places, _COURSE, strict=True)):
         weight = "bold" if number == notebook else "normal"
-        axes.text(x, -0.28, f"{number:02}\n{title}", ha="center", va="top", fontsize=9, weight=weight)
-    axes.set_ylim(-0.85, 4.1)
+        axes.text(x, -0.63, f"{number:02}\n{title}", ha="center", va="top", fontsize=8.5, weight=weight)
+    axes.set_ylim(-1.2, 4.1)
     return figure
