@@ -15,6 +15,7 @@ from typing import Any
 
 from ..errors import InputError, RunError
 from ..recipe import Recipe
+from ..sync.receiver import SECRET_ENV
 from .processes import Processes, free_ports
 from .services import TOKEN_ENV, Vllm, replica_services
 
@@ -61,9 +62,14 @@ class LocalReplicas:
 
 @contextlib.contextmanager
 def replicas(recipe: Recipe, bucket: str | Path) -> Iterator[LocalReplicas]:
-    """Start the recipe's replicas and wait for them. The gateways' token is in the variable that TOKEN_ENV names."""
+    """Start the recipe's replicas and wait for them.
+
+    The gateways' token is in the variable that TOKEN_ENV names, and the receivers' secret in SECRET_ENV's.
+    """
     bucket, vllm = Path(bucket).resolve(), find_vllm(recipe)
     token = os.environ.setdefault(TOKEN_ENV, secrets.token_urlsafe())
+    if recipe.transport == "direct":
+        os.environ.setdefault(SECRET_ENV, secrets.token_urlsafe())
     with tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors, Processes(bucket / "logs") as processes:
         for service in replica_services(recipe, bucket, Path(mirrors), free_ports(), vllm):
             processes.start(service)

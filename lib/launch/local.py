@@ -17,6 +17,8 @@ from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
 from ..proxy import ProxyConfig
 from ..recipe import Recipe
+from ..sync.courier import secret_for
+from ..sync.receiver import SECRET_ENV
 from . import lock
 from .fleet import LocalReplicas, find_vllm
 from .lock import LOCK as LOCK  # release 0.1 had it here
@@ -123,6 +125,10 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
             ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)
         except ValueError as error:
             raise InputError(f"replica_urls, replica_token_env: {error}") from None
+        try:
+            secret_for(recipe.transport)
+        except ValueError as error:
+            raise InputError(f"{error} `plan` shows how to start them.") from None
     with lock.only_user_of(out), tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors:
         prepare_locked(recipe, out, say, start_over=True)
         folders = Folders(out, out, Path(mirrors), begin_attempt(out, say))
@@ -133,7 +139,8 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
 @contextlib.contextmanager
 def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> Iterator[LocalRun]:
     token = os.environ.get(TOKEN_ENV) or secrets.token_urlsafe()  # `replicas` may have set it for its gateways
-    with Processes(folders.records / "logs", {TOKEN_ENV: token}) as processes:
+    secret = os.environ.get(SECRET_ENV) or secrets.token_urlsafe()
+    with Processes(folders.records / "logs", {TOKEN_ENV: token, SECRET_ENV: secret}) as processes:
         for service in local_plan(recipe, folders, free_ports(), vllm):
             processes.start(service)
         yield LocalRun(folders.records, processes, say, token)

@@ -10,6 +10,8 @@ from typing import Any
 from ..errors import InputError
 from ..proxy.config import check_urls
 from ..recipe import Recipe
+from ..sync.courier import RECEIVER_FILE
+from ..sync.receiver import SECRET_ENV
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate, paced_by
 from .jobs.hardware import unchecked
@@ -50,10 +52,20 @@ def _processes(planned: dict[str, Any]) -> list[str]:
     lines = ["Processes on this machine, at no cost. A run takes free ports in place of these."]
     for service in planned["services"]:
         lines += ["", service["name"], _shell(service["env"], service["command"])]
-    if planned["own_replicas"]:
-        lines += ["", "Start your replicas so, on a private network, with the run folder at the same path on each:"]
-        lines += [_shell(VLLM_ENV, command) for command in planned["own_replicas"]]
-    return lines
+    return lines + _own_replicas(planned) if planned["own_replicas"] else lines
+
+
+def _own_replicas(planned: dict[str, Any]) -> list[str]:
+    env = VLLM_ENV
+    advice = ["Start your replicas so, on a private network, with the run folder at the same path on each:"]
+    if planned["recipe"]["transport"] == "direct":
+        env = VLLM_ENV | {"PYTHONPATH": "FOLDER"}
+        advice = [
+            f"Copy {RECEIVER_FILE} into a FOLDER on each replica's machine.",
+            f"Export {SECRET_ENV} there and here, with the same secret, such as one from `openssl rand -hex 16`.",
+            "Then start your replicas so, on a private network. They need not see the run folder.",
+        ]
+    return ["", *advice, *(_shell(env, command) for command in planned["own_replicas"])]
 
 
 def _jobs(planned: dict[str, Any]) -> list[str]:

@@ -66,11 +66,15 @@ class Processes:
             self._reaper.communicate()
 
     def start(self, service: Service) -> None:
+        shared = child_environment()
+        env = shared | self._secrets | service.env
+        if "PYTHONPATH" in shared and "PYTHONPATH" in service.env:
+            env["PYTHONPATH"] += os.pathsep + shared["PYTHONPATH"]
         with (self.logs / f"{service.name}.log").open("ab") as log:
             self._log_start[service.name] = log.tell()
             process = subprocess.Popen(
                 service.command,
-                env=child_environment() | self._secrets | service.env,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

@@ -10,6 +10,8 @@ from typing import Literal
 from ..proxy.router import default_imbalance
 from ..recipe import Recipe
 from ..sync import lora_rank_limit, slots_needed
+from ..sync.courier import MIDDLEWARE, RECEIVER_FILE
+from ..sync.receiver import FOLDER_ENV
 
 PACKAGE = __name__.rsplit(".", 2)[0]  # `lorasync`, or the name of a copy
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
@@ -76,6 +78,7 @@ def replica_flags(recipe: Recipe, index: int) -> list[str]:
         seed=(recipe.seed * 64 + index) % 2**32,  # vLLM seeds NumPy, which takes no more
         enable_prompt_tokens_details=True,
         max_num_seqs=recipe.max_num_seqs or None,
+        middleware=MIDDLEWARE if recipe.transport == "direct" else None,
     )
 
 
@@ -97,11 +100,14 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
             program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server", *own]
             env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
             env |= VLLM_CPU_ENV if vllm.cpu_build else {}
+        own_disk = mirrors / f"received-{index}" if recipe.transport == "direct" else None
+        if own_disk:
+            env |= {FOLDER_ENV: str(own_disk), "PYTHONPATH": str(RECEIVER_FILE.parent)}
         command = [*program, *where, *replica_flags(recipe, index), *recipe.vllm_args]
         services.append(Service(f"replica-{index}", "replica", command, env | _threads(recipe), _url(port)))
         gateway = flags(port=gateway_port, upstream=_url(port), token_env=TOKEN_ENV)
         if recipe.bucket_lag_s:
-            gateway += flags(bucket=bucket, mirror=mirrors / str(index), lag_s=recipe.bucket_lag_s)
+            gateway += flags(bucket=bucket, mirror=mirrors / str(index), own_disk=own_disk, lag_s=recipe.bucket_lag_s)
         services.append(
             Service(f"gateway-{index}", "gateway", module("local.gateway") + gateway, {}, _url(gateway_port))
         )
@@ -122,6 +128,7 @@ def proxy_service(
         replicas_file=replicas_file,
         token_env=token_env,
         sync="pause" if recipe.sync == "pause" else "overlap",
+        transport=recipe.transport,
         routing=recipe.routing,
         imbalance=default_imbalance(recipe.routing, recipe.group_size),
         retry_s=recipe.retry_s,

@@ -10,7 +10,8 @@ class LateBucket:
     """A file appears `lag_s` after it was published, and until then the mirror keeps whatever it had at that path.
 
     A look that finds nothing is remembered for `miss_s`, as hf-mount's negative cache does. With `partial_s`, a file
-    stays cut in half for that long after it appears, the small ones excepted.
+    stays cut in half for that long after it appears, the small ones excepted. What lies in `own_disk` is the replica's
+    own, and is never late.
     """
 
     def __init__(
@@ -21,15 +22,19 @@ class LateBucket:
         miss_s: float = 1.0,
         partial_s: float = 0.0,
         clock: Callable[[], float] = time.time,
+        own_disk: Path | None = None,
     ) -> None:
         self.bucket, self.mirror = bucket.resolve(), mirror.resolve()
         self.lag_s, self.miss_s, self.partial_s, self._clock = lag_s, miss_s, partial_s, clock
+        self._own_disk = own_disk and own_disk.resolve()
         self._missed: dict[Path, float] = {}
         self._mirrored: set[Path] = set()
 
     def look(self, folder: str | Path) -> Path:
         """Where the replica finds this folder of the bucket, with as much in it as it can see by now."""
         source, now = Path(folder).resolve(), self._clock()
+        if self._own_disk and source.is_relative_to(self._own_disk):
+            return source
         if not source.is_relative_to(self.bucket):
             return self.mirror / ".outside-the-bucket"  # a Job sees nothing of the trainer's own disk
         seen = self.mirror / source.relative_to(self.bucket)

@@ -102,11 +102,11 @@ class Gateway:
 
     async def _forward(self, request: web.Request, body: bytes, lose_reply: bool) -> web.StreamResponse:
         url = URL(self.upstream + request.rel_url.raw_path_qs, encoded=True)
+        headers = {name: value for name, value in request.headers.items() if name.lower().startswith("x-")}
+        headers["Content-Type"] = request.content_type
         stream = web.StreamResponse()
         try:
-            async with self._session.request(
-                request.method, url, data=body or None, headers={"Content-Type": request.content_type}
-            ) as reply:
+            async with self._session.request(request.method, url, data=body or None, headers=headers) as reply:
                 if reply.content_type == "text/event-stream":
                     stream.content_type = reply.content_type
                     await stream.prepare(request)
@@ -130,7 +130,9 @@ def _hang_up(request: web.Request) -> web.Response:
 
 
 async def _serve(args: argparse.Namespace) -> None:
-    bucket = LateBucket(args.bucket, args.mirror, args.lag_s, args.miss_s) if args.lag_s else None
+    bucket = None
+    if args.lag_s:
+        bucket = LateBucket(args.bucket, args.mirror, args.lag_s, args.miss_s, own_disk=args.own_disk)
     async with Gateway(args.upstream, os.environ[args.token_env], bucket, args.port):
         await asyncio.Event().wait()
 
@@ -142,6 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--token-env", required=True, metavar="NAME")
     parser.add_argument("--bucket", type=Path)
     parser.add_argument("--mirror", type=Path)
+    parser.add_argument("--own-disk", type=Path, help="where the replica keeps what is delivered to it")
     parser.add_argument("--lag-s", type=float, default=0.0, help="above 0, needs --bucket and --mirror")
     parser.add_argument("--miss-s", type=float, default=1.0)
     allow_many_connections()

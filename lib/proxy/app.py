@@ -8,6 +8,7 @@ from typing import Self
 from aiohttp import web
 
 from ..sync import Broadcast, Replica
+from ..sync.courier import secret_for
 from ..sync.fleet import Fleet
 from ..sync.pause import Pause
 from ..sync.replica import new_session
@@ -104,6 +105,7 @@ class Proxy:
             grace_s=config.grace_s,
             retry_s=config.retry_s,
             check_policy=config.check_policy,
+            secret=secret_for(config.transport),
         )
         self.pool = Pool(config, self.fleet, self.broadcast, self.pause, router, records)
         self._forwarder = Forwarder(self.fleet, self.broadcast, router, records)

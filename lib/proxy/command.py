@@ -42,6 +42,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--replicas-file", "one URL a line; new lines join later", type=Path, metavar="PATH")
     add("--token-env", "the environment variable with the replicas' bearer token", metavar="NAME")
     add("--sync", "whether to pause", choices=["overlap", "pause"], default=ProxyConfig.sync)
+    add("--transport", "a shared folder, or HTTP", choices=["bucket", "direct"], default=ProxyConfig.transport)
     add("--routing", "how to choose a replica", choices=RULES, default=ProxyConfig.routing)
     add("--imbalance", "extra requests that a match is worth (default: 16; published: 8)", type=int)
     add("--records", "write routing.jsonl, sync.jsonl and replicas.jsonl", type=Path, metavar="DIR")

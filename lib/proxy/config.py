@@ -9,6 +9,7 @@ from typing import Literal
 from yarl import URL
 
 from ..sync import Expected
+from ..sync.courier import secret_for
 from .router import Rule
 
 
@@ -34,6 +35,7 @@ class ProxyConfig:
     pause_lease_s: float = 10.0
     max_body_bytes: int = 8 << 20
     replicas_file: Path | None = None
+    transport: Literal["bucket", "direct"] = "bucket"
 
     def __post_init__(self) -> None:
         if not self.replicas and not self.replicas_file:
@@ -48,6 +50,7 @@ class ProxyConfig:
         _at_least(1, rank=self.expected.rank)
         for replica in self.replicas:
             self.token_for(replica)
+        secret_for(self.transport)
 
     def token_for(self, replica: str) -> str | None:
         """The named variable's token for every replica, or else the Hub token for Jobs alone."""

@@ -1,10 +1,11 @@
 """The sync with no proxy, for a program that sends its own rollouts."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 from .broadcast import Broadcast
 from .checks import Expected
+from .courier import secret_for
 from .fleet import Fleet
 from .pause import Pause
 from .replica import Replica, new_session
@@ -21,17 +22,24 @@ class Sync:
     Until the block ends, it watches the replicas and refills any that comes back empty.
     """
 
-    def __init__(self, urls: Sequence[str], token: str | None = None, expected: Expected | None = None) -> None:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        token: str | None = None,
+        expected: Expected | None = None,
+        transport: Literal["bucket", "direct"] = "bucket",
+    ) -> None:
         if isinstance(urls, str) or not urls:
             raise ValueError("Give a list of one or more replicas' URLs.")
         self._urls, self._token, self._expected = urls, token, expected or Expected()
+        self._secret = secret_for(transport)
 
     async def __aenter__(self) -> Self:
         self._session = new_session()
         replicas = [Replica(i, url, self._session, self._token) for i, url in enumerate(self._urls)]
         self.fleet = Fleet(replicas, record=lambda event: None)  # warnings are logged in any case
         pause = Pause(self.fleet, overlap=True)
-        self.broadcast = Broadcast(self.fleet, pause)
+        self.broadcast = Broadcast(self.fleet, pause, secret=self._secret)
         watcher = Watcher(self.fleet, self.broadcast, pause, self._expected)
         for replica in replicas:
             self.fleet.spawn(watcher.watch(replica))
@@ -47,7 +55,7 @@ class Sync:
         await self._session.close()
 
     async def load(self, name: str, path: str) -> None:
-        """Make a version live, or raise LoadError. Every replica must see `path`."""
+        """Make a version live, or raise LoadError. Unless the transport is direct, every replica must see `path`."""
         await self.broadcast.load(name, str(path))
 
     async def unload(self, name: str) -> bool:

@@ -6,9 +6,11 @@ import itertools
 import time
 from typing import NoReturn
 
+from .courier import Courier
 from .fleet import Fleet
 from .inspector import Inspector
 from .install import Installer, LoadError
+from .parcel import Parcel
 from .paths import FreshPaths
 from .pause import Pause
 from .replica import Replica, Trouble
@@ -24,6 +26,8 @@ class Broadcast:
     Each copy has one task, which retries until it succeeds or the version goes. A broadcast, a slow
     mount's catching up and a restarted replica's refill are all that task, and differ only in who
     waits for it. Only this class writes `live` and `retired`, or adds and removes copies.
+
+    With the receivers' `secret`, adapters are delivered directly. Without it, every replica must see their paths.
     """
 
     def __init__(
@@ -35,8 +39,9 @@ class Broadcast:
         grace_s: float = 10.0,
         retry_s: float = 0.25,
         check_policy: bool = True,
+        secret: str | None = None,
     ) -> None:
-        self._fleet, self._pause = fleet, pause
+        self._fleet, self._pause, self._secret = fleet, pause, secret
         self._load_timeout_s, self._grace_s, self._retry_s = load_timeout_s, grace_s, retry_s
         self._inspector = Inspector(fleet, pause, retry_s) if check_policy else None
         self._installers: dict[Replica, Installer] = {}
@@ -47,8 +52,7 @@ class Broadcast:
 
     async def load(self, name: str, path: str) -> Version:
         """Returns once every replica that is up serves it, or some do and the grace is over."""
-        held = [root for replica in self._fleet.replicas for root in replica.adapters.values()]
-        version = Version(name, await self._paths.for_load(path, held), next(self._serials))
+        version = await self._new_version(name, path)
         self._drop(name)
         self.retired.pop(name, None)
         behind = self._behind()
@@ -90,6 +94,16 @@ class Broadcast:
             for name in listed.keys() & self.retired.keys():
                 self._fleet.spawn(self._unload_one(replica, name))
 
+    async def check_receiver(self, replica: Replica) -> None:
+        """Raises Misconfigured if deliveries cannot reach this replica."""
+        if courier := self._installer(replica).courier:
+            await courier.check()
+
+    async def sweep(self, replica: Replica) -> None:
+        """Remove the delivered files that the replica is done with."""
+        if courier := self._installer(replica).courier:
+            await courier.sweep({version.parcel.id for version in self.live.values() if version.parcel})
+
     def catch_up(self, replica: Replica) -> None:
         """Start a copy of each live version that the replica has none of."""
         for version in reversed(self.live.values()):  # newest first: that is what rollouts name
@@ -110,9 +124,21 @@ class Broadcast:
             if copy and copy.state not in (CopyState.SERVING, CopyState.BARRED):
                 version.copies.pop(replica).stop()
 
+    async def _new_version(self, name: str, path: str) -> Version:
+        if not self._secret:
+            held = [root for replica in self._fleet.replicas for root in replica.adapters.values()]
+            return Version(name, await self._paths.for_load(path, held), next(self._serials))
+        version = Version(name, path, next(self._serials))
+        try:
+            version.parcel = await asyncio.to_thread(Parcel, path)
+        except OSError as error:
+            await self._undo(version, str(error), permanent=True)
+        return version
+
     def _installer(self, replica: Replica) -> Installer:
         if replica not in self._installers:
-            self._installers[replica] = Installer(replica)
+            courier = Courier(replica, self._secret, self._fleet.replicas) if self._secret else None
+            self._installers[replica] = Installer(replica, courier)
         return self._installers[replica]
 
     async def _install(self, version: Version, replica: Replica, copy: Copy) -> None:
@@ -211,7 +237,10 @@ class Broadcast:
             for copy in version.copies.values():
                 copy.stop()
             version.copies.clear()
-            self._paths.release(version.path)
+            if version.parcel:
+                version.parcel.close()
+            else:
+                self._paths.release(version.path)
             self._fleet.changed()
 
     async def _retire(self, name: str, how: Retired) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import msgspec
 
+from .courier import Courier, TooLarge
 from .replica import Replica, Reply, Trouble
 from .versions import Version
 
@@ -20,6 +21,8 @@ PERMANENT = (
     "bias is not supported",
     "Missing required configuration",
 )
+# How safetensors and JSON report a damaged file. Behind a checksum, it was damaged from the start.
+DAMAGED = ("deserializing", "(char ")
 
 
 class LoadError(Exception):
@@ -37,8 +40,8 @@ class _Reset(msgspec.Struct):
 class Installer:
     """Talks to one replica. Hold `turn` around `load` and `unload`, so it sees them in order."""
 
-    def __init__(self, replica: Replica) -> None:
-        self.replica = replica
+    def __init__(self, replica: Replica, courier: Courier | None = None) -> None:
+        self.replica, self.courier = replica, courier
         self.turn = asyncio.Lock()
         self._cache_known = False  # until the first reset, any name may have blocks there
         self._cached_names: set[str] = set()  # every name that it has ever held
@@ -78,7 +81,12 @@ class Installer:
 
         A shared mount carries them by itself, and shows them at the same path everywhere.
         """
-        return version.path
+        if not (self.courier and version.parcel):
+            return version.path
+        try:
+            return await self.courier.deliver(version.parcel, version.name, version.copies[self.replica].arrived)
+        except TooLarge as error:
+            raise LoadError(f"{self.replica} refused it: {error}", permanent=True) from None
 
     async def unload(self, name: str) -> None:
         reply = await self.replica.call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
@@ -112,6 +120,7 @@ class Installer:
             return LoadError(message, permanent=True)
         if reply.error is None:  # not vLLM's own words
             return Trouble(str(reply))
-        if reply.status == 400 or any(fragment in reply.error for fragment in PERMANENT):
+        lasting = PERMANENT + DAMAGED if self.courier else PERMANENT
+        if reply.status == 400 or any(fragment in reply.error for fragment in lasting):
             return LoadError(f"{self.replica} refused it: {reply}", permanent=True)
         return Trouble(str(reply))

@@ -108,15 +108,26 @@ class Replica:
         text = body.decode(errors="replace")
         return Reply(status, text.replace(self._token, "[token]") if self._token else text)
 
-    def request(self, method: str, url: URL, data: bytes | None) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def request(
+        self, method: str, url: URL, data: bytes | None, headers: dict[str, str] | None = None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = self.headers | headers if headers else self.headers
         # No redirects: the token is for this host alone.
-        return self.session.request(method, url, data=data, headers=self.headers, allow_redirects=False)
+        return self.session.request(method, url, data=data, headers=headers, allow_redirects=False)
 
-    async def call(self, method: str, path: str, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> Reply:
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        timeout: float = CALL_TIMEOUT_S,
+        headers: dict[str, str] | None = None,
+    ) -> Reply:
+        """Bytes are sent as they are, and any other body as JSON."""
         url = URL(self.url + path, encoded=True)
-        data = None if body is None else msgspec.json.encode(body)
+        data = body if isinstance(body, bytes | None) else msgspec.json.encode(body)
         try:
-            async with asyncio.timeout(timeout), self.request(method, url, data) as response:
+            async with asyncio.timeout(timeout), self.request(method, url, data, headers) as response:
                 return self.reply(response.status, await response.read())
         except TRANSPORT_ERRORS as error:
             raise Trouble(f"{method} {path}: {describe(error)}") from error

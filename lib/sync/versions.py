@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
+from .parcel import Parcel
 from .policy import Probe
 from .replica import Replica
 
@@ -76,6 +77,7 @@ class Copy:
     error: str = "no answer yet"
     probe: Probe | None = None
     task: asyncio.Task[None] | None = None
+    arrived: set[int] = field(default_factory=set)  # with direct delivery, the offsets of the pieces that it has
 
     @property
     def loaded(self) -> bool:
@@ -101,6 +103,7 @@ class Version:
     serial: int
     started: float = field(default_factory=time.monotonic)
     copies: dict[Replica, Copy] = field(default_factory=dict)
+    parcel: Parcel | None = None  # with direct delivery
 
     def replicas_in(self, state: CopyState) -> list[Replica]:
         return [replica for replica, copy in self.copies.items() if copy.state == state]

@@ -38,7 +38,10 @@ class Watcher:
         self.startup_errors: dict[Replica, str] = {}
 
     async def watch(self, replica: Replica) -> None:
-        await self._fleet.repeat(self._look, self._poll_s, replica)
+        await asyncio.gather(
+            self._fleet.repeat(self._look, self._poll_s, replica),
+            self._fleet.repeat(self._sweep, self._poll_s, replica),
+        )
 
     async def first_look(self) -> None:
         """Wait until each replica has been tried once. Raises Misconfigured if one is wrong."""
@@ -70,6 +73,7 @@ class Watcher:
         info = await read_info(replica)
         others = {other: theirs for other, theirs in fleet.info.items() if other is not replica}
         warnings = check(info, self._expected, others)
+        await self._broadcast.check_receiver(replica)
         if fleet.info.get(replica) != info:
             fleet.info[replica] = info
             for warning in warnings:
@@ -121,8 +125,12 @@ class Watcher:
             if replica.standing is Standing.SUSPECT:
                 replica.standing = Standing.UP
 
+    async def _sweep(self, replica: Replica) -> None:
+        if replica.up:
+            await self._mend(self._broadcast.sweep, replica)
+
     async def _mend(self, step: Callable[[Replica], Awaitable[None]], replica: Replica) -> None:
-        """Make up for a load, an unload or a resume that the replica missed."""
+        """Make up for a load, an unload, a resume or a removal that the replica missed."""
         with self._fleet.surviving(), contextlib.suppress(Trouble):
             await step(replica)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
@@ -60,6 +61,11 @@ def name_adapters(trainer: Any, prefix: str) -> None:
     trainer._lora_name = prefix
     if trainer.rollout_worker:
         trainer.rollout_worker._loop_kwargs["lora_name"] = prefix
+
+
+def publish_under(trainer: Any, folder: Path) -> None:
+    """Publish versions in this folder's `.vllm_lora`, and not in that of `output_dir`."""
+    trainer._lora_dir = str(folder.resolve() / ".vllm_lora")
 
 
 def save_adapter(trainer: Any, folder: str) -> None:

@@ -122,6 +122,8 @@ def build_trainer(out: Path, records: Path, server: str, resume: Path | None, wo
     ReplicaKl(trainer, TrainedSamples(trainer, records / runfolder.ROLLOUTS, recipe.keep_rollouts))
     if attempt > 1:  # a replica, or its mount, may still hold the last attempt's later versions
         compat.name_adapters(trainer, f"trl-policy-a{attempt}")
+    if recipe.transport == "direct":  # only the proxy reads them, so on Jobs they can stay off the mount
+        compat.publish_under(trainer, records)
     if recipe.sync == "background":
         publish_in_background(trainer, finish=False)  # the replicas end with the run
     if recipe.fast_step:

@@ -1,11 +1,13 @@
 """Starts the embedded engine. It takes vLLM's flags, so one command line serves for both."""
 
 import argparse
+import pkgutil
 from dataclasses import MISSING, fields
 
 import uvloop
 
 from ...imports import uncollected
+from .middleware import from_asgi, pass_on
 
 with uncollected():
     from .core import Engine, EngineConfig
@@ -20,6 +22,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--generation-config", choices=["vllm"], help="the model's own sampling defaults are never used"
     )
+    parser.add_argument("--middleware", action="append", default=[], metavar="MODULE.CLASS", help="an ASGI class")
     for flag in ALWAYS_ON:
         parser.add_argument(flag, action="store_true", help="always on")
     for field in fields(EngineConfig):
@@ -29,4 +32,5 @@ if __name__ == "__main__":
         )
     args = parser.parse_args()
     config = EngineConfig(**{field.name: getattr(args, field.name) for field in fields(EngineConfig)})
-    uvloop.run(serve(Engine(config), args.host, args.port))
+    middlewares = [from_asgi(pkgutil.resolve_name(name)(pass_on)) for name in args.middleware]
+    uvloop.run(serve(Engine(config), args.host, args.port, middlewares))

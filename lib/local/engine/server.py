@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
 from .adapters import Adapter
@@ -44,12 +45,12 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 class Server:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, middlewares: Sequence[Middleware] = ()) -> None:
         self.engine, self.driver = engine, Driver(engine)
         self.name = engine.config.served_model_name or engine.config.model
         self.adapters: dict[str, Adapter] = {}
         self._name_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.app = web.Application(middlewares=[_errors])
+        self.app = web.Application(middlewares=[*middlewares, _errors])
         self.app.add_routes(
             [
                 web.get("/health", self.health),
@@ -178,9 +179,9 @@ class Server:
         return web.json_response({"success": await self.driver.between_steps(self.engine.reset_prefix_cache, preempt)})
 
 
-async def serve(engine: Engine, host: str, port: int) -> None:
+async def serve(engine: Engine, host: str, port: int, middlewares: Sequence[Middleware] = ()) -> None:
     """Serve until the engine dies."""
-    server = Server(engine)
+    server = Server(engine, middlewares)
     runner = web.AppRunner(server.app, handler_cancellation=True, access_log=None, keepalive_timeout=5)
     await runner.setup()
     await web.TCPSite(runner, host, port, backlog=4096).start()
