@@ -70,6 +70,8 @@ def _own_replicas(planned: dict[str, Any]) -> list[str]:
 
 def _jobs(planned: dict[str, Any]) -> list[str]:
     lines = ["Jobs, in the order they start. `lorasync run` fills in USER and LAUNCH, and first uploads the code."]
+    if planned["recipe"]["transport"] == "direct":
+        lines.append(f"It also draws a new {SECRET_ENV} for each launch.")
     for job in planned["jobs"]:
         lines += ["", f"{job['name']}: {job['flavor']}, ${job['price_usd']:.2f} an hour", f"  {job['cli']}"]
     lines += ["", "How this differs from the published set-up:", *(f"  - {line}" for line in planned["differences"])]

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from lorasync.local.gateway import Fault
 from support import TOY_ON_JOBS
 from support.commands import run_arguments
 
@@ -26,7 +27,8 @@ def test_doctor_rehearses_the_recipe_and_run_knows_for_which_pins(hub, lorasync)
     checks = [
         "stay silent",
         "replaced by rename",
-        "mount delay",
+        "transport=bucket: a mount delay of",
+        "transport=direct: 4.6 MB pass the gateway in",
         "code",
         "install",
         "imports",
@@ -56,11 +58,21 @@ def test_a_reward_whose_import_only_this_machine_has(hub, lorasync, tmp_path):
         "def worth(completions, **_):\n"
         "    return [importlib.import_module('my_rules').WORTH for _ in completions]"
     )
+    hub.gateway_faults = [Fault("status", "/lorasync", status=413)]  # only a warning, for a recipe on the bucket
     here = hub.env | {"PYTHONPATH": f"{hub.env['PYTHONPATH']}{os.pathsep}{tmp_path / 'private'}"}
     doctor = lorasync("doctor", TOY_ON_JOBS, "--set", "reward=score.py:worth", "--yes", env=here)
     assert doctor.finish() == 1, doctor.output
     failure = doctor.output.partition("This check failed: ")[2]
     assert "calling the reward" in failure and "No module named 'my_rules'" in failure and not files(hub)
+    assert "Warning: transport=direct would not work here. A piece got status 413" in doctor.output
+
+
+def test_a_gateway_that_refuses_the_pieces_of_a_direct_delivery(hub, lorasync):
+    hub.gateway_faults, hub.idle = [Fault("status", "/lorasync", status=413)], {"rehearsal"}
+    doctor = lorasync("doctor", TOY_ON_JOBS, "--set", "transport=direct", "--yes")
+    assert doctor.finish() == 1, doctor.output
+    failure = doctor.output.partition("This check failed: ")[2]
+    assert failure.startswith("transport=direct") and "status 413" in failure and not files(hub)
 
 
 def test_a_gateway_that_cuts_long_requests(hub, lorasync):

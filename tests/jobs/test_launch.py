@@ -37,7 +37,7 @@ def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, 
     out, remote = tmp_path / "my-run", hub.bucket_folder() / "runs/my-run"
     hub.not_uploaded = {"runs/my-run/final-adapter/adapter_model.safetensors"}
     hub.no_hardware_for.add("replica-1")
-    settings = {"replicas": 2, "sync": "pause", "steps": 12, "checkpoint_every": 12}
+    settings = {"replicas": 2, "sync": "pause", "steps": 12, "checkpoint_every": 12, "transport": "direct"}
     settings |= {"eval_dataset": "toy", "eval_every": 12, "eval_samples": 1}
     launch = lorasync(*run_arguments(out, TOY_ON_JOBS, **settings), "--yes")
     launch.wait_until(lambda: hub.job("trainer") and "step  1/" in hub.job("trainer").log.read_text())
@@ -64,7 +64,10 @@ def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, 
     assert zipfile.ZipFile(code).read("lorasync/proxy/router.py") == (ROOT / "lib/proxy/router.py").read_bytes()
     public = json.dumps([{**job.request, "secrets": None} for job in hub.jobs]) + launch.output
     files = [file for folder in (hub.bucket_folder(), out) for file in folder.rglob("*") if file.is_file()]
-    assert hub.token not in public and not [file for file in files if hub.token.encode() in file.read_bytes()]
+    (receivers_secret,) = {job.request["secrets"]["LORASYNC_RECEIVER_SECRET"] for job in hub.jobs[1:]}
+    for secret in (hub.token, receivers_secret):
+        assert secret not in public and not [file for file in files if secret.encode() in file.read_bytes()]
+    assert not (remote / ".vllm_lora").exists()  # the adapters stayed off the mount
 
     # From another machine, which has no run folder.
     elsewhere = tmp_path / "elsewhere"

@@ -172,13 +172,15 @@ def test_the_watchdogs_rules(stages, seconds, reason):
 @pytest.mark.slow
 def test_the_printed_hf_commands_submit_the_same_jobs(hub):
     hub.executes, hub.buckets = False, {"tester/lorasync": True}
-    recipe = load_recipe("smoke", replicas=1, vllm_args=["--chat-template", "it's $(odd); text"])
+    recipe = load_recipe("smoke", replicas=1, transport="direct", vllm_args=["--chat-template", "it's $(odd); text"])
     specs = job_specs(Launch(recipe, "run", "tester", "id"), estimate(recipe))
     env = hub.env | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    secret = {"LORASYNC_RECEIVER_SECRET": "a secret"}
     for spec in specs:
-        subprocess.run(["bash", "-c", spec.cli()], env=env, check=True, capture_output=True)
+        hidden = {"HF_TOKEN": hub.token} | ({} if spec.name == "watchdog" else secret)
+        subprocess.run(["bash", "-c", spec.cli()], env=env | secret, check=True, capture_output=True)
         sent = hub.jobs[-1].request
         assert (sent["dockerImage"], sent["command"], sent["flavor"]) == (spec.image, spec.command, spec.flavor)
         assert (sent["labels"], sent["environment"], sent["timeoutSeconds"]) == (spec.labels, spec.env, spec.timeout_s)
-        assert (sent["volumes"][0]["readOnly"], sent["secrets"]) == (not spec.writes, {"HF_TOKEN": hub.token})
+        assert (sent["volumes"][0]["readOnly"], sent["secrets"]) == (not spec.writes, hidden)
         assert sent.get("expose", {}).get("ports", []) == spec.expose

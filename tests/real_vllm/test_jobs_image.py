@@ -10,6 +10,7 @@ import pytest
 from lorasync.launch import load_recipe, plan
 from lorasync.launch.jobs import shipping, specs, vllm_parser
 from lorasync.presets import PRESETS
+from lorasync.sync.courier import RECEIVER_FILE
 from support import TOY_ON_JOBS
 from support.stand_in_image import make_image
 
@@ -26,9 +27,13 @@ def output(*command, **options):
 
 def test_vllms_own_parser_accepts_every_presets_replica_command():
     commands = [job["command"] for name in PRESETS for job in plan(load_recipe(name)).get("jobs", [])[1:-1]]
+    commands.append(plan(load_recipe("run5", transport="direct"))["jobs"][1]["command"])
     program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", "-c", PARSE, vllm_parser.__file__]
-    parsed = [line for line in output(*program, input=json.dumps(commands)).splitlines() if line.startswith("ok  ")]
-    assert len(parsed) == 17 and all("would serve Qwen/Qwen2.5-Math-1.5B with" in line for line in parsed)
+    said = output(*program, input=json.dumps(commands), env=os.environ | {"PYTHONPATH": str(RECEIVER_FILE.parent)})
+    parsed = [line for line in said.splitlines() if line.startswith("ok  ")]
+    assert len(parsed) == len(commands) >= 18 and all(
+        "would serve Qwen/Qwen2.5-Math-1.5B with" in line for line in parsed
+    )
 
 
 def test_the_install_step_resolves_on_the_images_packages_and_keeps_its_builds(tmp_path):

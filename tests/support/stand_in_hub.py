@@ -50,7 +50,7 @@ class StandInHub:
         self.limited_until = 0  # every call gets a 429 until this moment of time.monotonic()
         self.idle = set()  # kinds of Job that only sleep: trainer, replica, rehearsal
         self.job_python, self.pip_python, self.vllm_python = sys.executable, None, None
-        self.gateway_limit_s = None
+        self.gateway_limit_s, self.gateway_faults = None, []
         self.availability = {}
         self.models = {}  # a Hub name -> the folder that is served under it
         self.namespace = self.user  # the only one that the token may use

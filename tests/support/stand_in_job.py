@@ -109,13 +109,14 @@ class Job:
         mount, port = self.hub.bucket_folder(self.request["volumes"][0]["source"]), next(self.hub.ports)
         async with contextlib.AsyncExitStack() as stack:
             if self.request.get("expose"):
-                late = LateBucket(mount, self.folder / "mirror", lag_s=0.2, miss_s=0.1)
+                late = LateBucket(mount, self.folder / "mirror", lag_s=0.2, miss_s=0.1, own_disk=self.folder)
                 gateway = ImpatientGateway(f"http://127.0.0.1:{port}", self.hub.token, late)
                 gateway.limit_s = self.hub.gateway_limit_s
+                gateway.faults = self.hub.gateway_faults
                 self.urls = [(await stack.enter_async_context(gateway)).url]
-            await self._execute(self._substituted(mount, port))
+            await self._execute(self._substituted(mount, port), mount)
 
-    async def _execute(self, command):
+    async def _execute(self, command, mount):
         env = {key: value for key, value in self.hub.env.items() if key != "HF_TOKEN"}  # a Job is given no token
         env |= {
             "PATH": f"{Path(self.hub.job_python).parent}:{os.defpath}",
@@ -123,6 +124,10 @@ class Job:
             "JOB_ID": self.id,
         }
         env |= {"OMP_NUM_THREADS": "1", **self.request["environment"], **self.request.get("secrets", {})}
+        if env["PYTHONPATH"].startswith("/lora/"):
+            env["PYTHONPATH"] = (
+                env["PYTHONPATH"].replace("/lora", str(mount), 1) + os.pathsep + self.hub.env["PYTHONPATH"]
+            )
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 *command, env=env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True

@@ -76,8 +76,13 @@ def _specs(launch: Launch) -> dict[str, JobSpec]:
     recipe = launch.recipe
     # Twice the modelled time, since it is only modelled, and 30 s for a slow sync's pause.
     hold_s = math.ceil(min(2 * slowest_rollout_s(recipe) + 3 * recipe.poll_s, LONGEST_REQUEST_S))
-    command = ["python3", "-u", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
-    small = {"image": PYTHON_IMAGE, "flavor": WATCHDOG_FLAVOR}
+    command = ["python3", "-uB", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
+    small = {
+        "image": PYTHON_IMAGE,
+        "flavor": WATCHDOG_FLAVOR,
+        "env": launch.receiver_env,
+        "needs_receiver_secret": True,
+    }
     writer = launch.job(
         "writer",
         command=command + flags(hold_s=hold_s),
@@ -99,6 +104,7 @@ def _specs(launch: Launch) -> dict[str, JobSpec]:
         flavor=WATCHDOG_FLAVOR,
         command=rehearsal_command(launch),
         timeout_s=REHEARSAL_TIMEOUT_S,
+        env=launch.receiver_env,
         needs_token=True,
     )
     return {spec.name: spec for spec in (rehearsal, reader, writer)}
@@ -138,12 +144,16 @@ def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> None:
     arrived = result["delay_s"] is not None
     check(arrived, "mount: a folder that one Job renames into place appears in another", "It never appeared")
     check(not result["replace_error"], "mount: a file can be replaced by rename", result["replace_error"])
-    if recipe.eval_dataset:  # only evaluation appends on the mount
-        check(not result["append_error"], "mount: a file can be appended to", result["append_error"])
     cause = f"The Hub answered {result['cancel']}"
     check(200 <= result["cancel"] < 300, "permissions: a Job can cancel another, as the watchdog must", cause)
-    slow = " That is slow, and every sync will wait as long." if result["delay_s"] > SLOW_MOUNT_S else ""
-    say(f"{PASSED}mount delay: {result['delay_s']} s for 4.6 MB.{slow}")
+    slow = result["delay_s"] > SLOW_MOUNT_S and recipe.transport == "bucket"
+    warning = " That is slow, and every sync will wait as long." if slow else ""
+    say(f"{PASSED}transport=bucket: a mount delay of {result['delay_s']} s for 4.6 MB.{warning}")
+    if result["direct_error"] and recipe.transport == "bucket":
+        say(f"Warning: transport=direct would not work here. {result['direct_error']}.")
+    else:
+        took = "4.6 MB pass the gateway" + ("" if result["direct_error"] else f" in {result['direct_s']} s")
+        check(not result["direct_error"], f"transport=direct: {took}", f"{result['direct_error']}. Use the bucket")
 
 
 def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from ...errors import InputError, RunError
+from ...sync.receiver import SECRET_ENV
 from .specs import MOUNT, JobSpec
 from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 
@@ -64,6 +66,7 @@ class Hub:
         if not (token := get_token()):
             raise InputError("Hugging Face Jobs need a login: run `hf auth login`, or set HF_TOKEN.")
         self._token, self.api, self.poll_s = token, HfApi(token=token), poll_s
+        self._receiver_secret = secrets.token_urlsafe()  # shared by the Jobs that this object submits
         try:
             self.user = self.retried(self.api.whoami) if not namespace else {}
         except HubError as error:
@@ -87,6 +90,7 @@ class Hub:
             return result.result(timeout_s)
         except (httpx2.HTTPError, OSError, ValueError, RuntimeError) as error:  # Xet raises the last
             message = (str(error) or "The Hub did not answer.").replace(self._token, "[token]")
+            message = message.replace(self._receiver_secret, "[secret]")
             if not isinstance(error, HfHubHTTPError):
                 raise HubError(message) from None
             status = error.response.status_code
@@ -140,12 +144,14 @@ class Hub:
 
     def submit(self, spec: JobSpec) -> JobInfo:
         """Starts the Job at most once. The API has no idempotency key, so an unclear reply is settled by its labels."""
+        hidden = {"HF_TOKEN": self._token} if spec.needs_token else {}
+        hidden |= {SECRET_ENV: self._receiver_secret} if spec.needs_receiver_secret else {}
         settings: dict[str, Any] = {
             "image": spec.image,
             "command": spec.command,
             "flavor": spec.flavor,
             "env": spec.env,
-            "secrets": {"HF_TOKEN": self._token} if spec.needs_token else None,
+            "secrets": hidden or None,
             "timeout": spec.timeout_s,
             "scheduling_timeout": spec.scheduling_timeout_s,
             "labels": spec.labels,

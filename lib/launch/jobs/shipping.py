@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 from ... import runfolder
+from ...sync.courier import RECEIVER_FILE
 from ..services import PACKAGE
 from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
@@ -40,7 +41,8 @@ def code_files(launch: Launch) -> dict[str, Path | bytes]:
         "requirements.txt": requirements(launch.recipe).encode(),
         "accelerate.json": json.dumps(accelerate_config(launch.recipe), indent=2).encode(),
     }
-    return {f"{launch.code_path}/{name}": content for name, content in files.items()}
+    placed = {f"{launch.code_path}/{name}": content for name, content in files.items()}
+    return placed | {f"{launch.receiver_path}/{RECEIVER_FILE.name}": RECEIVER_FILE}
 
 
 def input_files(launch: Launch, out: Path) -> dict[str, Path | bytes]:

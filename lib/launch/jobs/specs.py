@@ -11,6 +11,7 @@ from typing import Any
 from ... import runfolder
 from ...presets import PUBLISHED
 from ...recipe import Recipe
+from ...sync.receiver import SECRET_ENV
 from ..services import PACKAGE, VLLM_ENV, flags, vllm_serve
 from .cost import WATCHDOG_FLAVOR, Cost
 from .hardware import ATTENTION_KERNEL
@@ -49,6 +50,7 @@ class JobSpec:
     needs_token: bool = False
     expose: list[int] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    needs_receiver_secret: bool = False
 
     def cli(self) -> str:
         """The same Job, for the `hf` command."""
@@ -60,6 +62,7 @@ class JobSpec:
             *(["--env", f"{key}={value}"] for key, value in self.env.items()),
             *(["--expose", str(port)] for port in self.expose),
             *([["--secrets", "HF_TOKEN"]] if self.needs_token else []),
+            *([["--secrets", SECRET_ENV]] if self.needs_receiver_secret else []),
             ["--", self.image, *self.command],
         ]
         return " \\\n    ".join(["hf jobs run", *map(shlex.join, options)])
@@ -94,6 +97,15 @@ class Launch:
         return f"code/{self.id}"
 
     @property
+    def receiver_path(self) -> str:
+        """A folder of its own, since it goes on vLLM's import path."""
+        return f"{self.code_path}/middleware"
+
+    @property
+    def receiver_env(self) -> dict[str, str]:
+        return {"PYTHONPATH": f"{MOUNT}/{self.receiver_path}"}
+
+    @property
     def model(self) -> str:
         """A Hub name, or the bucket's copy of a model folder."""
         is_folder = Path(self.recipe.model_source).is_absolute()
@@ -120,13 +132,14 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         timeout_s=cost.watchdog_timeout_s,
         needs_token=True,
     )
-    on_gpu = {"image": VLLM_IMAGE, "timeout_s": cost.timeout_s}
+    direct = recipe.transport == "direct"
+    on_gpu = {"image": VLLM_IMAGE, "timeout_s": cost.timeout_s, "needs_receiver_secret": direct}
     replicas = [
         launch.job(
             f"replica-{index}",
             flavor=recipe.replica_flavor,
             command=_replica_command(launch, index),
-            env=VLLM_ENV,
+            env=VLLM_ENV | launch.receiver_env if direct else VLLM_ENV,
             expose=[PORT],
             needs_token=True,  # for a private or gated model, and for the Hub's rate limits
             **on_gpu,

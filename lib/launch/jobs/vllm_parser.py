@@ -3,6 +3,7 @@
 It runs alone, on the image as the replicas find it: before the trainer's packages are installed.
 """
 
+import pkgutil
 import sys
 
 
@@ -21,6 +22,8 @@ def parse(command: list[str]) -> None:
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
     args = parser.parse_args(command[1:])
     serve.validate(args)
+    for name in args.middleware:  # vLLM would import it only after loading the model
+        pkgutil.resolve_name(name)
     print(f"ok  flags: vLLM {__version__} would serve {args.model_tag} with {args.max_loras} adapter slots")
 
 
