@@ -53,7 +53,7 @@ class Courier:
 
     async def check(self) -> None:
         """Raises Misconfigured unless the replica has a receiver that accepts our secret."""
-        reply = await self._call("GET", ROUTE)
+        reply = await self._call("DELETE", ROUTE)  # of nothing. A gateway that blocks it would let the disk fill
         if reply.no_such_route:
             raise Misconfigured(
                 f"has no receiver. Start it with --middleware {MIDDLEWARE}, with a copy of {RECEIVER_FILE} "

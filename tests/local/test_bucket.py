@@ -57,6 +57,13 @@ def test_deletions_reach_the_mirror_and_nothing_outside_the_bucket_does(mount, t
     assert mount.read("v1", 201) is None
 
 
+def test_the_replicas_own_disk_is_never_late(tmp_path):
+    late = LateBucket(tmp_path, tmp_path / "mirror", 2.5, own_disk=tmp_path / "own")
+    assert (
+        late.look(tmp_path / "own/v1") == tmp_path / "own/v1" and late.look(tmp_path / "v1") == tmp_path / "mirror/v1"
+    )
+
+
 async def test_the_gateway_checks_the_token_and_takes_faults(rig):
     url = (await rig.start(1)).gateways[0].url
     await rig.stop_proxy()

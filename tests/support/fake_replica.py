@@ -6,6 +6,7 @@ tests/real_vllm/test_contract.py holds it to real vLLM's behaviour, wherever tha
 import asyncio
 import contextlib
 import json
+import shutil
 import struct
 import threading
 from pathlib import Path
@@ -13,13 +14,16 @@ from pathlib import Path
 import safetensors
 from aiohttp import web
 
+from lorasync.local.engine.middleware import from_asgi, pass_on
+from lorasync.sync.receiver import Receiver
 
-def write_adapter(folder, effect=1.0, rank=1):
+
+def write_adapter(folder, effect=1.0, rank=1, size=512):
     """`effect` stands for the weights: it shifts every log-probability."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank}))
-    header = json.dumps({"effect": {"dtype": "F64", "shape": [64], "data_offsets": [0, 512]}}).encode()
-    weights = struct.pack("<Q", len(header)) + header + struct.pack("<d", effect) * 64
+    header = json.dumps({"effect": {"dtype": "F64", "shape": [size // 8], "data_offsets": [0, size]}}).encode()
+    weights = struct.pack("<Q", len(header)) + header + struct.pack("<d", effect) * (size // 8)
     (folder / "adapter_model.safetensors").write_bytes(weights)
     return str(folder)
 
@@ -35,7 +39,8 @@ def error(status, message, param=None):
 
 
 class FakeReplica:
-    def __init__(self, seed=0, **settings):
+    def __init__(self, seed=0, receives=False, **settings):
+        self.receives, self.receiver = receives, None
         self.settings = {
             "model": "base",
             "version": "0.27.1",
@@ -66,7 +71,9 @@ class FakeReplica:
 
     async def start(self):
         self.adapters, self.cache, self.paused, self.tokens = {}, {}, False, 0
-        app = web.Application(client_max_size=64 << 20)
+        self.receiver = Receiver(pass_on) if self.receives else None
+        middlewares = [from_asgi(self.receiver)] if self.receiver else []
+        app = web.Application(middlewares=middlewares, client_max_size=64 << 20)
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.001)
         await self._runner.setup()
@@ -80,6 +87,14 @@ class FakeReplica:
         if self.alive:
             self.alive = False
             await self._runner.cleanup()
+            if self.receiver:
+                shutil.rmtree(self.receiver.store.folder, ignore_errors=True)
+
+    def on_disk(self):
+        return {str(folder) for folder in self.receiver.store.folder.iterdir()}
+
+    def loaded_from(self):
+        return {folder for folder, _ in self.adapters.values()}
 
     def posts(self, prefix):
         return [call for call in self.calls if call[0].startswith(prefix)]

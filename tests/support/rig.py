@@ -6,16 +6,19 @@ import itertools
 import json
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import aiohttp
 
 from lorasync.local.bucket import LateBucket
 from lorasync.local.gateway import Gateway
 from lorasync.proxy import Proxy, ProxyConfig
+from lorasync.sync.receiver import FOLDER_ENV, SECRET_ENV
 
 from .fake_replica import FakeReplica, write_adapter
 
 TOKEN = "gateway-secret-for-tests"
+SECRET = "receiver-secret-for-tests"
 QUICK = {"poll_s": 0.03, "retry_s": 0.01, "silent_s": 0.3, "stall_s": 1.0, "grace_s": 5, "load_timeout_s": 10}
 
 
@@ -49,12 +52,18 @@ class Rig(contextlib.AsyncExitStack):
     async def start(self, replicas=2, *, wait=True, **config):
         os.environ["TEST_GATEWAY_TOKEN"] = TOKEN
         self.session = await self.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        self.replicas = [FakeReplica(seed) for seed in range(replicas)] if isinstance(replicas, int) else replicas
-        self.gateways = []
+        direct = config.get("transport") == "direct"
+        if isinstance(replicas, int):
+            replicas = [FakeReplica(seed, receives=direct) for seed in range(replicas)]
+        self.replicas, self.gateways = replicas, []
+        if direct:
+            self.enter_context(mock.patch.dict(os.environ, {SECRET_ENV: SECRET, FOLDER_ENV: str(self._folder / "own")}))
         for replica in self.replicas:
             await replica.start()
             self.push_async_callback(replica.stop)
             self.gateways.append(await self.enter_async_context(Gateway(replica.url, TOKEN)))
+            if direct:  # it sees nothing but its own disk
+                self.late(len(self.gateways) - 1, float("inf"), own_disk=self._folder / "own")
         self.push_async_callback(self.stop_proxy)
         await self.new_proxy(wait=wait, **config)
         return self
@@ -80,8 +89,10 @@ class Rig(contextlib.AsyncExitStack):
     async def post(self, path, body=None):
         return await self.call("POST", path, json=body)
 
-    async def load(self, name, effect=1.0, rank=1, folder=None):
-        path = write_adapter(self.bucket / (folder or name), effect, rank)
+    async def load(self, name, effect=1.0, rank=1, folder=None, size=512):
+        return await self.load_from(name, write_adapter(self.bucket / (folder or name), effect, rank, size))
+
+    async def load_from(self, name, path):
         return await self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": False})
 
     async def unload(self, name):

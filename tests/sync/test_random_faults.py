@@ -8,20 +8,23 @@ import collections
 import itertools
 import os
 import random
+import shutil
 
 import pytest
 
 from lorasync.local.gateway import Fault
 from support.rig import eventually
 
-SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "3")))
 SYNCS, STALENESS = 10, 2
 PATHS = ["/", "/health", "/metrics", "/v1/load", "/v1/unload", "/reset", "/v1/models", "/v1/completions", "/resume"]
+DELIVERY_PATHS = ["/lorasync/adapters", "/lorasync/adapters/"] * 2
 
 
 class Storm:
     def __init__(self, rig, seed):
         self.rig, self.seed = rig, seed
+        self.direct = rig.proxy.config.transport == "direct"
         self.weights = itertools.count(1)
         self.name_of = {0: "base"}  # every load has weights of its own
         self.live = {}  # the weights of each name's last acknowledged load
@@ -35,6 +38,8 @@ class Storm:
         answer = await self.rig.load(name, weights)
         assert answer.status == 200, answer.text
         self.live[name] = weights
+        if self.direct:  # a refill must not need it
+            shutil.rmtree(self.rig.bucket / name)
 
     async def unload(self, name):
         self.live.pop(name, None)
@@ -84,7 +89,8 @@ class Storm:
         while not self.over:
             gateway = rng.choice(self.rig.gateways)
             kind = rng.choice(["status", "reset", "lose_reply", "hang", "cut"])
-            fault = Fault(kind, rng.choice(PATHS), status=rng.choice([401, 404, 429, 502, 503]), after_s=0.01)
+            path = rng.choice(PATHS + DELIVERY_PATHS if self.direct else PATHS)
+            fault = Fault(kind, path, status=rng.choice([401, 404, 429, 502, 503]), after_s=0.01)
             gateway.faults.append(fault)
             await asyncio.sleep(rng.uniform(0.02, 0.4))
             gateway.faults.remove(fault)
@@ -113,9 +119,11 @@ class Storm:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_the_invariant_holds_and_the_fleet_mends(rig, seed):
+async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
     # Mostly without the policy check, which could hide a wrong replica from this test.
     settings = {"sync": ["overlap", "pause"][seed % 2], "check_policy": seed % 4 == 3}
+    settings["transport"] = "direct" if seed % 3 == 2 else "bucket"
+    monkeypatch.setattr("lorasync.sync.parcel.PIECE_BYTES", 200)  # three pieces an adapter
     await rig.start(3, grace_s=0.05, stall_s=0.2, silent_s=0.1, load_timeout_s=100, **settings)
     if seed % 3 == 0:
         rig.late(2, 0.1, miss_s=0.05)
@@ -128,5 +136,7 @@ async def test_the_invariant_holds_and_the_fleet_mends(rig, seed):
 
     await eventually(lambda: all(map(mended, rig.replicas)))
     await eventually(lambda: all(rig.serving(name) == {0, 1, 2} for name in storm.live))
+    if storm.direct:
+        await eventually(lambda: all(replica.on_disk() == replica.loaded_from() for replica in rig.replicas))
     assert not rig.events("crashed", "barred")
     assert not any(replica.rollouts for replica in rig.proxy.fleet.replicas)
