@@ -1,12 +1,14 @@
-"""What the notebooks share: claims, exercise checks and a progress line."""
+"""What the notebooks share: claims, exercise checks, progress and new folders."""
 
 import contextlib
 import copy
+import itertools
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from IPython import get_ipython
@@ -109,3 +111,9 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
         over.set()
         clock.join()
         line.update(text(ending), raw=True)
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """A path not yet in use, such as `run-2`, so that a repeated cell loses nothing."""
+    paths = (parent / f"{name}-{number}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
