@@ -21,16 +21,17 @@ def broken_claims(cells):
     return [output.data["text/plain"] for output in outputs if output.get("metadata", {}).get("broken_claim")]
 
 
-def execute(name, out, *, twice=False, claims=True, env=None, **parameters):
+def execute(name, out, *, twice=False, then=(), claims=True, env=None, **parameters):
     """Returns results.json. No process may be left afterwards, and with `claims` all of the text must hold.
 
-    It runs through papermill, as from a shell, or with `twice` as support/reader.py describes.
+    It runs through papermill, as from a shell, or with `twice` as support/reader.py describes. `then` is that
+    script's CODE and TAG.
     """
     out.mkdir()
     parameters = json.dumps({"OUT_DIR": out / "out", **parameters}, default=str)
     arguments = [FOLDER / f"{name}.ipynb", out / "done.ipynb"]
     if twice:
-        arguments = ["-P", ROOT / "tests/support/reader.py", *arguments, parameters]
+        arguments = ["-P", ROOT / "tests/support/reader.py", *arguments, parameters, *then]
     else:
         arguments = ["-m", "papermill", *arguments, "--cwd", FOLDER, "--execution-timeout", 900, "-y", parameters]
     with Command(out / "log", *arguments, program=[sys.executable], env=env) as command:
