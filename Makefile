@@ -9,12 +9,13 @@ export LORASYNC_VLLM_PYTHON ?= $(CURDIR)/$(VLLM)/bin/python
 
 install: .venv/installed
 
-# Runs every notebook in order, and keeps the outputs and figures.
+# Runs every notebook in order, and keeps the outputs and figures. Fails if a notebook's text does not hold.
 run: .venv/installed
 	$(BIN)/python notebooks/run_all.py
 
+# Serves the whole project, so that the links work and lib/, docs/ and runs/ can be opened.
 lab: .venv/installed
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/00_quickstart.ipynb $(LAB_FLAGS)
 
 # The notebooks run in a temporary folder, so the tree stays clean.
 test: lint

@@ -10,16 +10,29 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("data/*.md"), *ROOT.glob("notebooks/*.ipynb")]
 
 
+def prose(page):
+    if page.suffix != ".ipynb":
+        return page.read_text()
+    return "\n".join(
+        "".join(c["source"]) for c in json.loads(page.read_text())["cells"] if c["cell_type"] == "markdown"
+    )
+
+
+def anchors(page):
+    """A notebook's are JupyterLab's, and a page's are GitHub's."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    if page.suffix != ".ipynb":
+        headings = [re.sub(r"[^\w -]", "", heading).lower() for heading in headings]
+    return [heading.replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    text = page.read_text()
-    if page.suffix == ".ipynb":
-        text = "".join("".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "markdown")
+    text = prose(page)
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", text)
     assert [target for target in targets if not (page.parent / target).exists()] == []
     for target, anchor in re.findall(r"\]\(((?!https?:)[^)#\s]*)#([^)]+)\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert anchor in anchors(page.parent / target if target else page)
 
 
 def test_every_recipe_key_is_documented():
