@@ -115,8 +115,9 @@ def test_the_whole_sanity_set_passes_the_check_for_a_hub_model(tmp_path, sanity_
     assert counts["too_long"] > 0 and sum(counts.values()) == 1460
 
 
-def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path):
-    with replicas(load_recipe(bucket_lag_s=0.3), tmp_path) as own:
+def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("unseen") / "second"  # the replicas share no folder with this run
+    with replicas(load_recipe(bucket_lag_s=0.3, transport="direct"), tmp_path) as own:
         settings = {"replica_urls": ",".join(own.gateways), "replica_token_env": TOKEN_ENV, "gradient_checkpointing": 1}
         with Command(tmp_path / "log", *run_arguments(tmp_path / "first", steps=1000, **settings)) as first:
             first.wait_until(lambda: "step    9/" in first.output)
@@ -124,7 +125,7 @@ def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path):
             with pytest.raises(InputError, match="Another run is using"):
                 run(load_recipe(steps=1000, **settings), tmp_path / "first")
             assert stop(tmp_path / "first") == 1 and first.finish() == 130
-        run(load_recipe(steps=2, seed=1, **settings), tmp_path / "second")
+        run(load_recipe(steps=2, seed=1, transport="direct", **settings), elsewhere)
     # Its first version has the name of one that the replicas still hold.
-    assert [row["kl"] < 1e-6 for row in read_rows(tmp_path / "second/metrics.jsonl")[:1]] == [True]
-    assert not (tmp_path / "second/logs/replica-0.log").exists()
+    assert [row["kl"] < 1e-6 for row in read_rows(elsewhere / "metrics.jsonl")[:1]] == [True]
+    assert not (elsewhere / "logs/replica-0.log").exists()

@@ -4,10 +4,13 @@ The fake replica of the proxy's tests is asked too, wherever no model is needed.
 """
 
 import asyncio
+import io
 import itertools
 import json
+import os
 import re
 import shutil
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -15,11 +18,12 @@ from safetensors.torch import load_file, save_file
 
 from lorasync.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
-from lorasync.sync.install import PERMANENT
+from lorasync.sync.install import DAMAGED, PERMANENT
 from lorasync.sync.policy import NOISE_FLOAT32
+from lorasync.sync.receiver import ROUTE, SECRET_ENV, SECRET_HEADER
 from support.adapters import logprobs_of, random_adapter, toy_prompts
 from support.fake_replica import FakeReplica, on_a_thread
-from support.rig import Answer
+from support.rig import Answer, eventually
 
 NAMES = (f"adapter-{number}" for number in itertools.count())
 (PROMPT,) = toy_prompts(1)
@@ -68,7 +72,8 @@ def server(request, tmp_path_factory):
         with on_a_thread(FakeReplica(model="toy", max_model_len=256)) as fake:
             yield Server(fake.url, tolerance=None)
         return
-    with replicas(load_recipe(engine=request.param, replicas=1), tmp_path_factory.mktemp("bucket")) as started:
+    recipe = load_recipe(engine=request.param, replicas=1, transport="direct")  # the receiver must disturb nothing
+    with replicas(recipe, tmp_path_factory.mktemp("bucket")) as started:
         # vLLM's CPU build holds adapters in bfloat16.
         yield Server(started.urls[0], tolerance=1e-4 if request.param == "embedded" else 0.03)
 
@@ -82,6 +87,7 @@ async def test_it_describes_itself(server):
     assert config["cache_config"]["block_size"] in (16, 32)
     assert (await server.call("GET", "/version")).json["version"].startswith("0.27.1")
     assert (await server.post("/no_such_route")).json == {"detail": "Not Found"}
+    assert (await server.call("DELETE", "/no/such/route")).json == {"detail": "Not Found"}
     page = (await server.call("GET", "/metrics")).text
     assert set(metrics.watched(page)) == set(metrics.WATCHED.values())
     assert re.search(r'^vllm:cache_config_info\{.*kv_cache_size_tokens="\d+"', page, re.M)
@@ -136,6 +142,8 @@ async def test_load_errors(server, tmp_path, damage, status, fragment):
     _, answer = await server.load(tmp_path / "a")
     assert answer.status == status and fragment in answer.json["error"]["message"]
     assert any(text in answer.text for text in PERMANENT) == (fragment in PERMANENT)
+    was_cut = fragment in ("incomplete metadata", "header too small", "Expecting value")
+    assert any(text in answer.text for text in DAMAGED) == was_cut
     assert (await server.complete()).status == 200
 
 
@@ -289,11 +297,12 @@ async def test_the_policy_check_is_safe_beside_running_rollouts(server, tmp_path
     assert untrained < NOISE_FLOAT32 < trained
 
 
-async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tmp_path):
+@pytest.mark.parametrize("transport", ["bucket", "direct"])
+async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tmp_path, transport):
     name = next(NAMES)
     for seed in (1, 2):  # as two runs would: a new proxy, and the same name and path
         policy = random_adapter(tmp_path / name, seed, scale=0.2)
-        async with Proxy(ProxyConfig([server.url])) as proxy:
+        async with Proxy(ProxyConfig([server.url], transport=transport)) as proxy:
             await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
             front = Server(proxy.url, server.tolerance * 4)
             assert (await front.load(tmp_path / name, name))[1].status == 200
@@ -301,3 +310,26 @@ async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tm
             assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
             assert front.agrees(answer, policy)
             assert not [event for event in proxy.records.events if "message" in event]
+
+
+async def test_a_delivery_in_pieces_takes_effect_and_is_removed_after_its_unload(server, tmp_path):
+    policy, name = random_adapter(tmp_path / "a", 1), next(NAMES)
+    edit_config(tmp_path / "a", padding="x" * 4_600_000)
+    async with Proxy(ProxyConfig([server.url], transport="direct", poll_s=0.2)) as proxy:
+        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        await proxy.broadcast.load(name, str(tmp_path / "a"))
+        shutil.rmtree(tmp_path / "a")
+        assert server.agrees(await server.complete(name, max_tokens=30, seed=1), policy)
+        delivered = Path((await server.call("GET", "/v1/models")).json["data"][-1]["root"])
+        assert sorted(os.listdir(delivered)) == ["adapter_config.json", "adapter_model.safetensors"]
+        await proxy.broadcast.unload(name)
+        await eventually(lambda: not delivered.exists())
+    assert (await server.complete()).status == 200
+
+
+@pytest.mark.parametrize(("secret", "size", "status"), [(False, 10, 403), (True, 2**20 + 1, 413), (True, 10, 200)])
+async def test_the_receiver_guards_its_route(server, secret, size, status):
+    headers = {SECRET_HEADER: os.environ[SECRET_ENV]} if secret else {}
+    url = f"{server.url}{ROUTE}/guarded?size={size}&offset=0"
+    async with aiohttp.request("PUT", url, data=io.BytesIO(bytes(size)), headers=headers) as reply:
+        assert reply.status == status

@@ -42,22 +42,33 @@ def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def two_replicas(tmp_path_factory):
-    with replicas(load_recipe(engine="vllm"), tmp_path_factory.mktemp("bucket")) as started:
+def bucket(tmp_path_factory):
+    return tmp_path_factory.mktemp("bucket")
+
+
+@pytest.fixture(scope="module")
+def two_replicas(bucket):
+    """With a lag, however short, they see nothing but the bucket and their own disks."""
+    with replicas(load_recipe(engine="vllm", transport="direct", bucket_lag_s=0.001), bucket) as started:
         yield started
 
 
-@pytest.mark.parametrize("background", [[], [ROOT / "lib/train/background.py"]], ids=["stock", "background"])
-async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path, background):
-    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, sync="pause")) as proxy:
+@pytest.mark.parametrize(
+    ("transport", "background"),
+    [("direct", []), ("bucket", [ROOT / "lib/train/background.py"])],
+    ids=["stock", "background"],
+)
+async def test_trl_1_20_trains_through_the_proxy(two_replicas, bucket, tmp_path, transport, background):
+    out = (bucket if transport == "bucket" else tmp_path) / "run"
+    async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, sync="pause", transport=transport)) as proxy:
         program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", str(Path(__file__).with_name("trl_1_20.py"))]
-        arguments = [toy.MODEL, toy.TRAIN, proxy.url, tmp_path / "run", *background]
+        arguments = [toy.MODEL, toy.TRAIN, proxy.url, out, *background]
         with Command(tmp_path / "log", *arguments, program=program, env={"OMP_NUM_THREADS": "1"}) as command:
             assert await asyncio.to_thread(command.finish) == 0, command.output
     assert "/metrics" not in command.output  # it warns when it cannot size its concurrency from them
-    history = json.loads((tmp_path / "run/checkpoint-8/trainer_state.json").read_text())["log_history"]
+    history = json.loads((out / "checkpoint-8/trainer_state.json").read_text())["log_history"]
     assert len(history) == 8 and history[0]["sampling/sampling_logp_difference/mean"] < 1e-3
-    assert diagnose(load_run(tmp_path / "run")).missing == []
+    assert diagnose(load_run(out)).missing == []
     published = [event["name"] for event in proxy.records.events if event["event"] == "published"]
     pauses = sum(event["event"] == "pause" for event in proxy.records.events)
     assert published[-1] == "trl-policy-v9" and (pauses == 1 if background else pauses == len(published) == 9)
@@ -65,11 +76,11 @@ async def test_trl_1_20_trains_through_the_proxy(two_replicas, tmp_path, backgro
     assert all(proxy.records.counts["cached_tokens", replica] for replica in (0, 1))
 
 
-async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(two_replicas, tmp_path):
-    random_adapter(tmp_path, 1)
+async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(two_replicas, bucket):
+    random_adapter(bucket / "adapter", 1)
     two_replicas.inject(1, {"kind": "base_model", "path": "/v1/completions"})
     async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, load_timeout_s=30)) as proxy:
         await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
-        version = await proxy.broadcast.load("sabotaged", str(tmp_path))
+        version = await proxy.broadcast.load("sabotaged", str(bucket / "adapter"))
         assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"]
     two_replicas.inject(1)
