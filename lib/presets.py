@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# What `laptop` becomes with any model but the toy: a Hub model is hundreds of times larger.
+# What a preset for this machine becomes with any model but a toy: a Hub model is hundreds of times larger.
 ON_A_CPU: dict[str, Any] = {
     "learning_rate": 2e-4,
     "group_size": 4,
@@ -60,16 +60,19 @@ _RUN5 = _RUN4 | {"in_flight": 384, "queue_size": 768, "expected_step_s": 4.8 + 6
 
 PUBLISHED = {"run1": _RUN1, "run2": _RUN2, "run3": _RUN3, "run4": _RUN4, "run5": _RUN5}
 
-# Ours, and never run. Its pace is modelled, on a step twice as fast as TRL's: notebook 07 derives it and the sizes.
-# The cap leaves time to finish even if the fast step gains nothing.
+# Ours, and never run. Its pace is run 5's published step with no wait for a sync: the fast step's gain is unmeasured.
+# Notebook 07 derives the sizes, and notebook 10 says why it has no lookahead.
 _RUN6 = _RUN5 | {
     "sync": "background",
+    "transport": "direct",
+    "sync_every": 2,
+    "max_staleness": 8,
     "fast_step": True,
     "skip_zero_advantages": True,
     "routing": "prefix",
     "in_flight": 512,
     "queue_size": 256,
-    "expected_step_s": 2.5,
+    "expected_step_s": 4.8,
     "max_cost_usd": 30,
 }
 
@@ -88,4 +91,17 @@ _SMOKE = _RUN5 | {
     "max_cost_usd": 4,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {"laptop": {}, "smoke": _SMOKE, **PUBLISHED, "run6": _RUN6}
+# The laptop's task, batch and learning rate, on rollouts that are a step or two old.
+_FRESH: dict[str, Any] = {"transport": "direct", "sync": "background", "sync_every": 1, "lookahead": 1}
+
+_TOOLS = _FRESH | {"model": "toy-tools", "dataset": "toy-tools", "tools": ["toy-tools"], "steps": 40}
+_TOOLS |= {"eval_dataset": "toy", "eval_samples": 1}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "laptop": {},
+    "fresh": _FRESH,
+    "tools": _TOOLS,
+    "smoke": _SMOKE,
+    **PUBLISHED,
+    "run6": _RUN6,
+}

@@ -1,17 +1,20 @@
 """A recipe says everything about a run. The defaults are the `laptop` preset."""
 
+import contextlib
 import difflib
+import functools
+import json
 import re
 import shlex
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from . import runfolder
+from . import runfolder, trl_fields
 from .errors import InputError
 from .local import toy
 from .presets import ON_A_CPU, PRESETS
@@ -22,7 +25,14 @@ Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)]
 Requirement = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.\[\],<>=!~*+-]*$")]  # no pip option, path or URL
 Requirements = Annotated[list[Requirement], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]
+Weights = Annotated[list[float], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)]
+Sources = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+
+FILE_AND_NAME = re.compile(r".+\.py:\w+")
+PATH_KEYS = ("model", "dataset", "eval_dataset", "init_adapter")
+CODE_KEYS = ("reward", "tools", "environment")
+BUILT_IN = ("boxed", *toy.FOLDERS)
 
 # What is left of \boxed, \frac, \right, \times, \text and \theta once TOML has read them
 LATEX_READ_AS_AN_ESCAPE = re.compile(r"[\b\f]|\r(?!\n)|\t(imes|ext\w*\{|heta)")
@@ -43,7 +53,12 @@ class Recipe(BaseModel):
     prompt_column: str = ""
     answer_column: str = ""
     prompt_suffix: str = ""
-    reward: Text = "boxed"
+    system_prompt: str = ""
+    reward: Text | list[Text] = "boxed"
+    reward_weights: Weights = []
+    tools: Sources = []
+    environment: str = ""
+    tool_timeout_s: Positive = 30.0
     steps: Count = 60
     seed: int = Field(default=0, ge=0, lt=2**31)
 
@@ -62,6 +77,7 @@ class Recipe(BaseModel):
     target_modules: Names = Field(default=["all-linear"], min_length=1)
     use_dora: bool = False
     modules_to_save: Names = []
+    init_adapter: str = ""
 
     # The optimiser and the batch
     learning_rate: Positive = 3e-3
@@ -76,6 +92,7 @@ class Recipe(BaseModel):
     ranks: Count = 1
     checkpoint_every: Count = 50
     keep_checkpoints: int = Field(default=0, ge=0)
+    trl: dict[str, JsonValue] = {}
 
     # Generation
     temperature: float = Field(default=1.0, ge=0.01, le=2)  # vLLM refuses more, and quietly raises less
@@ -83,6 +100,7 @@ class Recipe(BaseModel):
     context: Count = 256
     in_flight: Count = 64
     queue_size: Count = 64
+    lookahead: int = Field(default=0, ge=0)
     replicas: int = Field(default=2, ge=1, le=64)
     engine: Literal["embedded", "vllm"] = "embedded"
     max_num_seqs: int = Field(default=0, ge=0)
@@ -148,8 +166,36 @@ class Recipe(BaseModel):
             raise ValueError("token_time_s slows only the embedded engine's replicas that this run starts.")
         if not re.fullmatch(r"|local|[\w.-]+/[\w.-]+", self.trackio):
             raise ValueError(f"trackio must be off, local or a Space as USER/SPACE, not {self.trackio!r}.")
-        if self.reward != "boxed" and not self.reward.rpartition(":")[0].endswith(".py"):
-            raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {self.reward!r}.")
+        return self
+
+    @model_validator(mode="after")
+    def _names_its_code(self) -> Self:
+        for source in self.rewards:
+            if source != "boxed" and not FILE_AND_NAME.fullmatch(source):
+                raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {source!r}.")
+        for source in filter(None, [*self.tool_sources, self.environment]):
+            if not FILE_AND_NAME.fullmatch(source):
+                raise ValueError(f"tools and environment must be `FILE.py:NAME`, not {source!r}.")
+        if not (self.rewards or self.environment):
+            raise ValueError("reward may be empty only with an environment that has a get_reward method.")
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"reward_weights needs {len(self.rewards)} numbers, one for each reward.")
+        if self.reward_weights and not any(self.reward_weights) and not self.environment:
+            raise ValueError("reward_weights are all 0, so nothing would be learned.")
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_trl_working(self) -> Self:
+        for field in self.trl:
+            if refusal := trl_fields.refusal(field):
+                raise ValueError(refusal)
+        if not isinstance(self.template_options, dict):
+            raise ValueError("trl.chat_template_kwargs must be a table, as in {enable_thinking = false}.")
+        for field, (least, most) in {"top_p": (1e-6, 1), "min_p": (0, 1), "top_k": (-1, 2**31)}.items():
+            if isinstance(value := self.trl.get(field), int | float) and not least <= value <= most:
+                raise ValueError(f"trl.{field} must be from {least} to {most}, or the replicas refuse every request.")
+        if "repetition_penalty" in self.sampling and self.engine == "embedded" and not self.replica_urls:
+            raise ValueError("The embedded engine has no trl.repetition_penalty. It needs engine=vllm.")
         return self
 
     @model_validator(mode="after")
@@ -167,11 +213,43 @@ class Recipe(BaseModel):
 
     @property
     def model_source(self) -> str:
-        return str(toy.MODEL) if self.model == "toy" else self.model
+        return toy.file_for(self.model, toy.MODEL)
 
     @property
     def dataset_source(self) -> str:
-        return str(toy.TRAIN) if self.dataset == "toy" else self.dataset
+        return toy.file_for(self.dataset, toy.TRAIN)
+
+    @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward
+
+    @property
+    def tool_sources(self) -> list[str]:
+        return [toy.TOOLS.get(source, source) for source in self.tools]
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def own_code(self) -> list[str]:
+        """Each FILE.py:NAME of the user's."""
+        return [source for source in [*self.rewards, *self.tools, self.environment] if source not in ("", *BUILT_IN)]
+
+    @property
+    def template_options(self) -> Any:
+        return self.trl.get("chat_template_kwargs", {})
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """What `[trl]` changes about sampling."""
+        return {key: self.trl[key] for key, off in trl_fields.SAMPLING.items() if self.trl.get(key, off) != off}
+
+    @property
+    def trackers(self) -> list[str]:
+        asked: Any = self.trl.get("report_to", [])
+        names = [*(asked if isinstance(asked, list) else [asked]), *(["trackio"] if self.trackio else [])]
+        return [name for name in dict.fromkeys(map(str, names)) if name != "none"]
 
     def model_in(self, folder: Path) -> str:
         """The model of the run in this folder. On Jobs, a model that is not on the Hub was copied there."""
@@ -183,8 +261,9 @@ class Recipe(BaseModel):
         """The held-out set as a task of its own: `dataset`, `temperature` and `group_size` are evaluation's."""
         temperature = self.temperature if self.eval_temperature is None else self.eval_temperature
         same_source = self.eval_dataset == self.dataset
+        is_the_toys = self.eval_dataset == "toy" and self.dataset in toy.FOLDERS
         changes = {
-            "dataset": str(toy.HELD_OUT) if self.eval_dataset == "toy" else self.eval_dataset,
+            "dataset": toy.file_for(self.dataset if is_the_toys else self.eval_dataset, toy.HELD_OUT),
             "split": self.eval_split,
             "subset": self.eval_subset or (self.subset if same_source else ""),
             "temperature": temperature,
@@ -204,9 +283,11 @@ def load_recipe(source: str | Path = "laptop", **changes: Any) -> Recipe:
 
 def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     preset, values = (str(source), {}) if source in PRESETS else _read(Path(source))
-    values |= _from_here(changes)
-    sizes = ON_A_CPU if preset == "laptop" and values.get("model", "toy") != "toy" else {}
-    return _validated(PRESETS[preset] | sizes, values)
+    values = _merged(values, _from_here(changes))
+    is_large = values.get("model", "toy") not in BUILT_IN
+    sizes = ON_A_CPU if is_large and "backend" not in PRESETS[preset] else {}
+    no_toy_sets = {"eval_dataset": ""} if "dataset" in values else {}
+    return _validated(PRESETS[preset] | sizes | no_toy_sets, values)
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
@@ -215,9 +296,27 @@ def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
 
 
 def _from_here(changes: Mapping[str, Any]) -> dict[str, Any]:
-    if callable(changes.get("reward")):
-        changes = {**changes, "reward": _where_defined(changes["reward"])}
+    changes = dict(changes)
+    for key in changes.keys() & CODE_KEYS:
+        changes[key] = _each(changes[key], functools.partial(_where_defined, key=key))
     return _anchored(changes, Path.cwd())
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    return [change(one) for one in value] if isinstance(value, list | tuple) else change(value)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged, and `trl.a.b` is one entry of the table `trl.a`."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if key.startswith("trl."):
+            key, *path = key.split(".")
+            for name in reversed(path):
+                value = {name: value}
+        both_are_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both_are_tables else value
+    return merged
 
 
 def _validated(base: dict[str, Any], values: dict[str, Any]) -> Recipe:
@@ -227,24 +326,36 @@ def _validated(base: dict[str, Any], values: dict[str, Any]) -> Recipe:
         if isinstance(value, bool) and Recipe.model_fields[key].annotation is not bool:  # it would pass for 0 or 1
             raise InputError(f"{key} is not a switch, so it cannot be {str(value).lower()}.")
     try:
-        recipe = Recipe(**(base | values))
+        recipe = Recipe(**_merged(base, values))
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
     tuned = [key for key in recipe.model_dump(exclude_defaults=True) if key.startswith("eval_")]
-    if tuned and not recipe.eval_dataset:
+    if tuned and not recipe.eval_dataset and set(tuned) & values.keys():
         raise InputError(f"{tuned[0]} needs held-out problems: set eval_dataset too.")
     return recipe
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
-    """`KEY=VALUE` from the command line. The value stays text, unless it is a TOML list."""
+    """`KEY=VALUE` from the command line. The value stays text, unless it is a TOML list or is for `trl.`."""
     key, equals, value = setting.partition("=")
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, not {setting!r}.")
+    key = key.strip()
+    if key.startswith("trl."):
+        return key, _typed(value)
+    is_free_text = key in ("system_prompt", "prompt_suffix") and not value.endswith('"]')
     try:
-        return key.strip(), tomllib.loads(f"v = {value}")["v"] if value.startswith("[") else value
+        return key, tomllib.loads(f"v = {value}")["v"] if value.startswith("[") and not is_free_text else value
     except tomllib.TOMLDecodeError as error:
         raise InputError(f'--set {key}: a list is written ["a", "b"] or a,b ({error}).') from None
+
+
+def _typed(text: str) -> Any:
+    """A value in TOML or JSON, or else the text itself."""
+    for read in (lambda: tomllib.loads(f"v = {text}")["v"], lambda: json.loads(text)):
+        with contextlib.suppress(ValueError):
+            return read()
+    return {"True": True, "False": False}.get(text, text)
 
 
 def _read(path: Path) -> tuple[str, dict[str, Any]]:
@@ -262,33 +373,52 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
                 f"{path}: between double quotes, TOML reads a backslash in {key} as the start of a control "
                 "character. Use single quotes, as in '\\boxed{}', or double each backslash."
             )
+    for key in values["trl"] if isinstance(values.get("trl"), dict) else []:
+        if key == "preset" or (key in Recipe.model_fields and key not in trl_fields.OWNED):
+            raise InputError(f"{path}: {key} stands below [trl], so TOML puts it in that table. Move it above.")
     preset = str(values.pop("preset", "laptop"))
     if preset not in PRESETS:
         raise InputError(f"{path}: there is no preset {preset!r}.{suggestion(preset, list(PRESETS))}")
     return preset, _anchored(values, path.parent)
 
 
-def _where_defined(function: Any) -> str:
+def _where_defined(function: Any, key: str) -> Any:
     """A reward runs in another process, and perhaps on another machine, so it is passed as its file and name."""
+    if not callable(function):
+        return function
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
     if module and module.__name__ != "__main__" and getattr(module, name, None) is function:
         return f"{getattr(module, '__file__', '')}:{name}"
     name = name if name.isidentifier() else "score"
     raise InputError(
-        "A reward runs in another process, so it must be a top-level function in a file of its own. In a notebook, "
-        f'start its cell with `%%writefile reward.py`, put its imports there too, and pass reward="reward.py:{name}".'
+        f"Your {key} must run in another process, so it must be a top-level name in a file of its own. In a notebook, "
+        f'start its cell with `%%writefile {key}.py`, put its imports there too, and pass {key}="{key}.py:{name}".'
     )
 
 
 def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths among the values absolute, so that the recipe means the same from any directory."""
-    anchored = dict(values)
-    for key in ("model", "dataset", "eval_dataset", "reward"):
-        if isinstance(values.get(key), str | Path) and values[key] not in ("toy", "boxed", ""):
-            name, colon, function = str(values[key]).rpartition(":") if key == "reward" else (str(values[key]), "", "")
-            path = folder / Path(name).expanduser()
-            anchored[key] = f"{path.resolve()}{colon}{function}" if name and path.exists() else str(values[key])
-    return anchored
+
+    def path(source: Any) -> Any:
+        if not isinstance(source, str | Path) or source in ("", *BUILT_IN):
+            return source
+        found = folder / Path(source).expanduser()
+        return str(found.resolve() if found.exists() else source)
+
+    def code(source: Any) -> Any:
+        file, colon, name = str(source).rpartition(":")
+        return f"{path(file)}:{name}" if colon else source
+
+    paths = {key: path(values[key]) for key in values.keys() & PATH_KEYS}
+    sources = {key: _each(_listed(values[key]), code) for key in values.keys() & CODE_KEYS}
+    return {**values, **paths, **sources}
+
+
+def _listed(sources: Any) -> Any:
+    """`boxed,a.py:score` as a list. A comma may also be part of a path."""
+    parts = [part.strip() for part in sources.split(",")] if isinstance(sources, str) else []
+    is_a_list = len(parts) > 1 and all(part in BUILT_IN or FILE_AND_NAME.fullmatch(part) for part in parts)
+    return parts if is_a_list else sources
 
 
 def suggestion(word: str, choices: list[str]) -> str:

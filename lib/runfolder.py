@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ FORMAT = 1
 RUN = "run.json"
 PROBLEMS = "problems.jsonl"
 EVAL_PROBLEMS = "eval_problems.jsonl"
-REWARD = "reward.py"
+REWARD = "reward.py"  # the user's code, if it is one reward file
+CODE = "code"  # and otherwise
+INIT = "init-adapter"
 METRICS = "metrics.jsonl"
 ROLLOUTS = "rollouts.jsonl"
 EVAL = "eval.jsonl"
@@ -23,6 +26,7 @@ FINAL = "final-adapter"
 BEST = "best-adapter"
 STAGING = ".preparing"  # there while the first files are written
 MANIFEST = "complete.json"
+INPUTS = (PROBLEMS, EVAL_PROBLEMS, REWARD, CODE, INIT)  # what is prepared before a run starts, besides run.json
 
 
 @contextlib.contextmanager
@@ -42,6 +46,11 @@ def write_text(path: Path, text: str) -> None:
     with writing(path):
         staged.write_text(text, encoding="utf-8")
     staged.replace(path)
+
+
+def copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
 
 
 def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -104,6 +113,18 @@ def is_complete(folder: Path) -> bool:
         )
     except (OSError, ValueError):
         return False
+
+
+def final_step(run: Mapping[str, Any]) -> int:
+    """The step of the final adapter, if there is one. `steps` may have been raised since it was made."""
+    return run.get("final_step", run["recipe"]["steps"])
+
+
+def is_finished(folder: Path) -> bool:
+    if not is_complete(folder / FINAL):
+        return False
+    run = read_run(folder)
+    return final_step(run) == run["recipe"]["steps"]
 
 
 def checkpoints(folder: Path) -> list[Path]:

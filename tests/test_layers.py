@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT
 
-BASE = {"errors", "imports", "notes", "presets", "recipe", "runfolder"}
+BASE = {"errors", "imports", "notes", "presets", "recipe", "runfolder", "trl_fields"}
 ALLOWED = {
     "sync": set(),
     "proxy": {"sync"},

@@ -125,8 +125,8 @@ def test_no_cell_ends_in_a_bare_assertion(name):
     assert not [source for source in sources if any(isinstance(n, ast.Assert) for n in ast.walk(ast.parse(source)))]
 
 
-def test_all_ten_are_there():
-    assert [name[:2] for name in NOTEBOOKS] == [f"{number:02}" for number in range(10)]
+def test_all_twelve_are_there():
+    assert [name[:2] for name in NOTEBOOKS] == [f"{number:02}" for number in range(12)]
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -38,6 +38,7 @@ class Evidence:
     samples_a_row: float | None = None
     checkpointing: bool | None = None
     sync: str | None = None
+    lookahead: int = 0
 
 
 class Diagnosis(NamedTuple):
@@ -90,6 +91,7 @@ def evidence_of(run: Run) -> Evidence:
         samples_a_row=mean("batch/samples_per_row"),
         checkpointing=run.recipe.get("gradient_checkpointing"),
         sync=run.recipe.get("sync"),
+        lookahead=run.recipe.get("lookahead", 0),
     )
 
 
@@ -143,6 +145,8 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
         return "waiting for rollouts", "the replicas have room, so raise in_flight."
     evidence.append(f"{seen.in_flight:.0f} requests are in flight, of {seen.in_flight_cap:.0f} allowed.")
     if seen.in_flight < AT_THE_CAP * seen.in_flight_cap:
+        if seen.lookahead:
+            return "waiting for rollouts", f"set lookahead={seen.lookahead + 1}, for less waiting and older rollouts."
         return "waiting for rollouts", "neither replicas nor the cap hold it back. Time your reward: rollout/score_s."
     return "capped by requests in flight", (
         f"set in_flight={2 * round(seen.in_flight_cap)}. If tokens a second do not rise with it, the replicas are out "

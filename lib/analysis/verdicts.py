@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from ..task.chat import BROKEN_OFF
 from .diagnosis import diagnose
 from .learning import equal_rewards, policy_mismatch, reproduces
 from .runs import Run
@@ -35,6 +36,7 @@ def verdicts(run: Run, *, published_task: bool = False) -> list[Verdict]:
         None if equal.verdict == "yes" else _bottleneck(run),  # a faster run would learn no more
         _abandoned(run),
         _grader_failures(run),
+        _broken_off(run),
         Verdict(
             "Reproduces the published curve",
             published.verdict,
@@ -98,3 +100,11 @@ def _grader_failures(run: Run) -> Verdict | None:
     if not failures:
         return None
     return Verdict("Grader failures", f"{failures:,.0f}", ["Each of these replies scored 0, right or wrong."])
+
+
+def _broken_off(run: Run) -> Verdict | None:
+    counts = {why: run.series(f"rollout/ended_by_{ending}_total").sum() for ending, why in BROKEN_OFF.items()}
+    reasons = [f"{count:,.0f} ended because {why}." for why, count in counts.items() if count]
+    if not reasons:
+        return None
+    return Verdict("Broken-off rollouts", f"{sum(counts.values()):,.0f}", reasons, next="read them in rollouts.jsonl.")

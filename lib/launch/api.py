@@ -40,9 +40,9 @@ def run(
     `on_step` gets the metrics of a run on this machine.
     """
     out = Path(out)
-    if runfolder.is_complete(out / runfolder.FINAL):
+    if runfolder.is_finished(out) and _stored_recipe(out)["steps"] == recipe.steps:
         check_same_run(recipe, out)
-        say("This run has already finished.")
+        say("This run has already finished. To go on, raise steps.")
     elif recipe.backend == "jobs":
         from .jobs import launcher
 
@@ -87,7 +87,7 @@ def status(run: str | Path | None = None, namespace: str = "") -> list[dict[str,
     """A run's Jobs, oldest first. `run` is its name or its folder; with none, all of this kit's Jobs."""
     if run and _is_local(run):
         out = Path(run)
-        done = runfolder.is_complete(out / runfolder.FINAL)
+        done = runfolder.is_finished(out)
         holder = lock.holder(out)
         stage = "COMPLETED" if done else "RUNNING" if holder else "STOPPED"
         where = holder.host if holder and not holder.is_here else "this machine"

@@ -101,7 +101,7 @@ def _run(args: argparse.Namespace) -> None:
         on_step=lambda row: _say(progress_line(row, recipe.steps)),
         say=_say,
     )
-    if runfolder.is_complete(out / runfolder.FINAL):
+    if runfolder.is_finished(out):
         _say(f"The adapter is in {out / runfolder.FINAL}.")
 
 

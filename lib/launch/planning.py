@@ -17,9 +17,11 @@ from .jobs.cost import PRICES, estimate, paced_by
 from .jobs.hardware import unchecked
 from .jobs.specs import Launch, differences, job_specs, run_name
 from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
+from .task import check_trl_settings
 
 
 def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
+    check_trl_settings(recipe)
     planned: dict[str, Any] = {"recipe": recipe.model_dump()}
     if recipe.backend == "jobs":
         cost = estimate(recipe)

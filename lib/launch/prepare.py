@@ -1,5 +1,6 @@
 """Everything that can fail before a process or a Job starts, and the first files of the run folder."""
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -12,9 +13,12 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
-from ..recipe import Recipe
+from ..recipe import BUILT_IN, Recipe
+from ..task.code import files_to_ship
 from ..task.data import save_problems
+from ..trl_fields import depends_on_steps
 from . import lock
+from .init_adapter import adapter_files
 from .task import Say, load_held_out, load_task
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
@@ -37,23 +41,44 @@ MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it le
     "policy_check",
     "eval_every",
     "keep_rollouts",
+    "transport",
+    "tool_timeout_s",
 }
+_START_ANEW = "To train further, start a run in another --out, with this one's adapter as init_adapter."
 
 
 def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> None:
-    old, new = Recipe(**stored).model_dump(), recipe.model_dump(exclude=MAY_CHANGE_ON_RESUME)
+    before = Recipe(**stored)
+    old, new = before.model_dump(), recipe.model_dump(exclude=MAY_CHANGE_ON_RESUME | {"steps"})
     if changes := [f"  {key}: was {old[key]!r}, now {new[key]!r}" for key in new if old[key] != new[key]]:
         raise InputError("\n".join([f"{where} holds a run with another recipe:", *changes, "Choose another --out."]))
+    if recipe.steps != before.steps and depends_on_steps(recipe.trl):
+        raise InputError(
+            f"The learning rate of {where} follows a schedule made for {before.steps} steps. {_START_ANEW}"
+        )
+
+
+def going_on(run: dict[str, Any], recipe: Recipe, checkpoint: int, has_final: bool, where: object) -> dict[str, Any]:
+    """A run.json with this recipe, whose `steps` may be new. `checkpoint` is the step of the last whole one."""
+    ended_at = runfolder.final_step(run) if has_final else 0
+    if has_final and recipe.steps != run["recipe"]["steps"]:
+        run = run | {"final_step": ended_at}
+    if recipe.steps < max(checkpoint, ended_at):
+        raise InputError(f"{where} has trained {max(checkpoint, ended_at)} steps, so steps cannot be {recipe.steps}.")
+    if checkpoint < ended_at < recipe.steps:
+        raise InputError(f"{where} has lost checkpoint-{ended_at}, and with it the optimiser's state. {_START_ANEW}")
+    return run | {"recipe": recipe.model_dump()}
 
 
 def input_digests(recipe: Recipe) -> dict[str, str]:
-    """A digest of each file of the user's that a run is made from, by recipe key. A missing file has none."""
-    sources = {
-        "dataset": recipe.dataset,
-        "eval_dataset": recipe.eval_dataset,
-        "reward": recipe.reward.rpartition(":")[0],
-    }
-    paths = {key: Path(source) for key, source in sources.items() if source not in ("", "toy")}
+    """A digest of each file of the user's that a run is made from, by recipe key or path. A missing file has none."""
+    sets = {"dataset": recipe.dataset, "eval_dataset": recipe.eval_dataset}
+    paths = {key: Path(source) for key, source in sets.items() if source not in ("", *BUILT_IN)}
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # the check of the code will say what is wrong
+        paths |= {str(file): file for file in files_to_ship(recipe).values()}
+    paths |= {file: Path(file) for file in (source.rpartition(":")[0] for source in recipe.own_code)}
+    if len(recipe.rewards) == 1 and recipe.rewards[0] in recipe.own_code:
+        paths["reward"] = paths.pop(recipe.rewards[0].rpartition(":")[0])
     return {key: _digest(path) for key, path in paths.items() if path.exists()}
 
 
@@ -62,10 +87,11 @@ def check_same_inputs(stored: dict[str, Any], new: dict[str, Any], where: object
     old_digests, new_digests = stored.get("inputs", {}), new.get("inputs", {})
     for key, digest in new_digests.items():
         if old_digests.get(key, digest) != digest:
-            source = new["recipe"][key]
-            file = source.rpartition(":")[0] if key == "reward" else source
+            file = new["recipe"].get(key, key)
+            if key == "reward":
+                file = Recipe(**new["recipe"]).rewards[0].rpartition(":")[0]
             raise InputError(
-                f"{file} has changed since {where} was trained on it. To train on the new {key}, choose another --out; "
+                f"{file} has changed since {where} was trained on it. To train on the new file, choose another --out; "
                 "to go on with that run, undo the change."
             )
 
@@ -106,7 +132,11 @@ def prepare_locked(recipe: Recipe, out: Path, say: Say, *, start_over: bool) -> 
     if not trained and (out / runfolder.STAGING).exists():  # the last `_fill` was cut short
         return _fill(recipe, out, run["attempts"], say)
     if Recipe(**run["recipe"]) != recipe:
-        run["recipe"] = recipe.model_dump()
+        checkpoint = runfolder.step_of(runfolder.last_checkpoint(out))
+        has_final = runfolder.is_complete(out / runfolder.FINAL)
+        if recipe.backend == "jobs":  # its checkpoints are in the bucket, where the launcher looks
+            checkpoint = runfolder.final_step(run) if has_final else 0
+        run = going_on(run, recipe, checkpoint, has_final, out)
         runfolder.write_json(out / runfolder.RUN, run)
     return run
 
@@ -120,6 +150,7 @@ def _fill(recipe: Recipe, out: Path, attempts: list[Any], say: Say) -> dict[str,
     """Check the task and write its files. They are staged, so that a full disk leaves nothing half done."""
     run = {"format": runfolder.FORMAT, "recipe": recipe.model_dump(), "inputs": input_digests(recipe)}
     task = load_task(recipe, say)
+    copies = files_to_ship(recipe) | adapter_files(recipe)
     random.Random(recipe.seed).shuffle(task.problems)  # TRL reads its data set in order
     sets = {runfolder.PROBLEMS: task.problems}
     run["problems"] = {"kept": len(task.problems), "too_long": task.too_long}
@@ -135,13 +166,14 @@ def _fill(recipe: Recipe, out: Path, attempts: list[Any], say: Say) -> dict[str,
     with runfolder.writing(out):
         for name, problems in sets.items():
             save_problems(problems, staging / name)
-        if recipe.reward != "boxed":
-            shutil.copyfile(recipe.reward.rpartition(":")[0], staging / runfolder.REWARD)
+        for name, file in copies.items():
+            runfolder.copy(file, staging / name)
         runfolder.write_json(staging / runfolder.RUN, run)
     for name in (runfolder.EVAL, runfolder.EVAL_ROLLOUTS):  # of step 0, with the old task
         (out / name).unlink(missing_ok=True)
-    shutil.rmtree(out / runfolder.BEST, ignore_errors=True)
-    for name in (runfolder.PROBLEMS, runfolder.EVAL_PROBLEMS, runfolder.REWARD, runfolder.RUN):
+    for name in (runfolder.BEST, runfolder.CODE, runfolder.INIT):
+        shutil.rmtree(out / name, ignore_errors=True)
+    for name in (*runfolder.INPUTS, runfolder.RUN):
         if (staging / name).exists():
             (staging / name).replace(out / name)
         else:

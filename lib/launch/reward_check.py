@@ -1,13 +1,10 @@
 """What the check before a launch passes, training can run: so a reward is tried as training will call it."""
 
-import ast
 import importlib.util
 import itertools
 import json
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -17,17 +14,27 @@ from typing import Any
 from .. import runfolder
 from ..errors import InputError, ending
 from ..recipe import Recipe
+from ..task.code import files_to_ship, imported_by
 from ..task.data import Problem
 from ..task.user_reward import HUNG_S, SLOW_S
 from .jobs.specs import IN_THE_IMAGE, requirements
 from .processes import child_environment
-from .services import PACKAGE, module
+from .services import module
 
 PROBLEMS_TRIED = 4
+FILES_LISTED = 20
+_BROKEN_OFF = [
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": {"name": "?", "arguments": {}}}],
+    },
+    {"role": "tool", "name": "?", "content": "TypeError"},
+]
 
 
 class RewardTrial:
-    """A few groups of made-up replies, and the ways to put them to the recipe's reward."""
+    """A few groups of made-up replies, and the ways to put them to the recipe's rewards, tools and environment."""
 
     def __init__(
         self,
@@ -38,35 +45,35 @@ class RewardTrial:
         say: Callable[[str], object],
     ) -> None:
         self._recipe, self._stops, self._say = recipe, stops, say
-        self._groups = []
+        self._groups: list[tuple[Problem, list[Any], list[list[int]]]] = []
         for problem in problems[:: max(1, len(problems) // PROBLEMS_TRIED)][:PROBLEMS_TRIED]:
             for texts in _made_up_groups(problem, recipe.group_size):
                 ids = [[*tokenizer.encode(text, add_special_tokens=False), stops[0]] for text in texts]
                 self._groups.append((problem, texts, ids))
+        if recipe.has_tools:
+            self._groups.append((problem, [_BROKEN_OFF] * len(texts), ids))
 
-    def of_own_file(self) -> None:
-        """A run gets a copy of the file, with none of its neighbours."""
-        file = Path(self._recipe.reward.rpartition(":")[0])
+    def of_own_files(self) -> dict[str, Any]:
+        """Try the copy that a run would get. Returns what `task.trial` found."""
         with tempfile.TemporaryDirectory() as folder:
-            try:
-                _check_imports(file, self._recipe)
-                shutil.copyfile(file, Path(folder, runfolder.REWARD))
-            except (ImportError, OSError, SyntaxError, ValueError) as error:
-                raise InputError(f"reward={self._recipe.reward} cannot run: {type(error).__name__}: {error}") from None
-            in_training = self.as_in_training(Path(folder))
-        if len(set(in_training)) > 1:
-            return
-        if len(set(self._ask(None, on_a_thread=False).get("rewards", []))) > 1:
-            raise InputError(
-                f"reward={self._recipe.reward} tells right from wrong where it lies, but as training runs it, every "
-                f"reply gets {in_training[0]}. Does a `try` hide an error? {_DIFFERENCES}"
-            )
+            for name, file in shipped_code(self._recipe, self._say).items():
+                runfolder.copy(file, Path(folder, name))
+            found = self.as_in_training(Path(folder))
+        constant = [number for number, values in enumerate(found["rewards"]) if len(set(values)) == 1]
+        where_it_lies = self._ask(None, on_a_thread=False).get("rewards") if constant else None
+        for number in constant:
+            if where_it_lies and len(set(where_it_lies[number])) > 1:
+                raise InputError(
+                    f"reward={self._recipe.rewards[number]} tells right from wrong where it lies, but as training runs "
+                    f"it, every reply gets {found['rewards'][number][0]}. Does a `try` hide an error? {_DIFFERENCES}"
+                )
+        return found
 
-    def as_in_training(self, folder: Path) -> list[float | None]:
-        """With the copy of the reward that is in this folder."""
+    def as_in_training(self, folder: Path) -> dict[str, Any]:
+        """With the copy of the code that is in this folder."""
         outcome = self._ask(folder, on_a_thread=True)
         if "error" not in outcome:
-            return outcome["rewards"]
+            return outcome
         only_in_training = "rewards" in self._ask(None, on_a_thread=False)
         raise InputError(outcome["error"] + (f"\n{_DIFFERENCES}" if only_in_training else ""))
 
@@ -81,7 +88,7 @@ class RewardTrial:
             return json.loads(file.read_text())
 
     def _run(self, command: list[str], directory: Path | None) -> None:
-        name, quiet = f"reward={self._recipe.reward}", subprocess.DEVNULL
+        name, quiet = ", ".join(self._recipe.own_code), subprocess.DEVNULL
         child = subprocess.Popen(
             command, cwd=directory, env=child_environment(), stdin=quiet, stdout=quiet, stderr=quiet
         )
@@ -100,7 +107,8 @@ class RewardTrial:
 
 
 _DIFFERENCES = (
-    "Training runs a copy of that one file, without the files beside it, and on a thread, where signals do not work. "
+    "Training runs a copy, which has only those files beside it that it imports, or names in a string as in "
+    "Path(__file__).with_name('words.txt'), and no hidden ones. It runs on a thread, where signals do not work: "
     "math-verify needs parsing_timeout=None and timeout_seconds=None there."
 )
 
@@ -114,16 +122,31 @@ def _made_up_groups(problem: Problem, size: int) -> list[list[str]]:
     return [list(itertools.islice(replies, size)) for _ in range(0, len(kinds), size)]
 
 
-def _check_imports(path: Path, recipe: Recipe) -> None:
-    """The file travels alone, so what it imports must be installed where it runs."""
-    nodes = list(ast.walk(ast.parse(path.read_bytes(), path.name)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+def shipped_code(recipe: Recipe, say: Callable[[str], object]) -> dict[str, Path]:
+    """`files_to_ship`, checked and listed."""
+    try:
+        files = files_to_ship(recipe)
+        if recipe.backend == "jobs":
+            _check_imports(files, recipe)
+    except InputError:
+        raise
+    except (ImportError, OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{', '.join(recipe.own_code)} cannot run: {type(error).__name__}: {error}") from None
+    if len(files) > 1:
+        names = [name.split("/", 2)[2] for name in files]
+        more = f" and {len(names) - FILES_LISTED} more" if len(names) > FILES_LISTED else ""
+        kilobytes = sum(file.stat().st_size for file in files.values()) / 1000
+        say(f"These files go with the run ({kilobytes:,.1f} kB): {', '.join(names[:FILES_LISTED])}{more}.")
+    return files
+
+
+def _check_imports(files: dict[str, Path], recipe: Recipe) -> None:
+    """What the code imports, and does not bring along, must be installed in the trainer Job."""
+    modules = [file for file in files.values() if file.suffix == ".py"]
+    brought = {part.removesuffix(".py") for name in files for part in name.split("/")[2:3]}
     on_jobs = {_project(line) for line in [*IN_THE_IMAGE, *requirements(recipe).splitlines()]}
-    for top in sorted({name.partition(".")[0] for name in names} - {*sys.stdlib_module_names, PACKAGE.split(".")[0]}):
-        if not top or path.with_name(top).joinpath("__init__.py").exists() or path.with_name(f"{top}.py").exists():
-            raise ImportError(f"it imports its neighbour {top or '.'}, but only this one file is copied")
-        if recipe.backend == "jobs" and importlib.util.find_spec(top):
+    for top in sorted(set().union(*map(imported_by, modules)) - brought):
+        if importlib.util.find_spec(top):
             projects = metadata.packages_distributions().get(top, [top])
             if not on_jobs & set(map(_project, projects)):
                 raise ImportError(f"the trainer Job may lack {top}. Add it: --set pip_packages={projects[0]}")

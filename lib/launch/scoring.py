@@ -8,7 +8,8 @@ from .. import runfolder
 from ..errors import InputError
 from ..recipe import Recipe, changed, suggestion
 from ..task import scores
-from .task import Say, load_held_out
+from ..task.code import Code
+from .task import Say, load_held_out, try_in_this_process
 
 BASE = "base"
 
@@ -33,17 +34,10 @@ def evaluate_run(
     chosen = _choose(run, adapters)
     task, _shared = load_held_out(recipe, runfolder.read_rows(run / runfolder.PROBLEMS), say)
 
-    import torch
-
-    from ..task.evaluate import load_policy, sample_tries
-
     held_out, rows = recipe.held_out, []
-    device = recipe.device if torch.cuda.is_available() else "cpu"  # a run from Jobs may be scored on a laptop
-    sampling = held_out.model_dump(include={"max_tokens", "temperature", "seed"})
-    sampling |= {"samples": held_out.group_size, "batch_size": max(1, 65_536 // recipe.context), "reward": task.reward}
     for name in chosen:
-        policy, tokenizer = load_policy(recipe.model_in(run), None if name == BASE else run / name)
-        groups = sample_tries(policy.to(device), tokenizer, task.problems, **sampling)
+        adapter = None if name == BASE else run / name
+        groups = try_in_this_process(held_out, task, recipe.model_in(run), adapter, held_out.group_size)
         rows.append({"adapter": name, **scores.summarise(groups), "temperature": held_out.temperature})
         say(f"{name:{max(map(len, chosen))}}  {scores.describe(rows[-1])}")
         if out:
@@ -53,9 +47,15 @@ def evaluate_run(
 
 def _recipe(run: Path, changes: dict[str, Any]) -> Recipe:
     stored = Recipe(**runfolder.read_run(run)["recipe"])
-    own = {"backend": "local"}
-    if stored.reward != "boxed":  # as it was trained with, whatever has become of the user's file
-        own["reward"] = f"{run / runfolder.REWARD}:{stored.reward.rpartition(':')[2]}"
+
+    def copy_of(label: str) -> str:  # as it was trained with, whatever has become of the user's file
+        code = Code.of(label, stored, run)
+        return f"{code.path}:{code.name}" if label in stored.own_code else label
+
+    own: dict[str, Any] = {"backend": "local", "environment": copy_of(stored.environment)}
+    own |= {"reward": list(map(copy_of, stored.rewards)), "tools": list(map(copy_of, stored.tools))}
+    if "reward" in changes:
+        own["reward_weights"] = []
     if not (stored.eval_dataset or changes.get("eval_dataset")):
         raise InputError(f"{run} has no eval_dataset. Name the problems with --dataset.")
     return changed(stored, own | changes)

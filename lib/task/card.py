@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import runfolder
-from ..recipe import Recipe
+from ..recipe import CODE_KEYS, PATH_KEYS, Recipe
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # A card is made to be uploaded, and these name the user's own machines and accounts.
 PRIVATE_KEYS = {"replica_urls", "replica_token_env", "namespace", "bucket", "trackio", "vllm_args"}
-PATH_KEYS = ("model", "dataset", "eval_dataset", "reward")
 
 
 def seal_adapter(source: Path, target: Path, step: int) -> None:
@@ -31,8 +30,10 @@ def model_card(out: Path, step: int) -> str:
     run = runfolder.read_run(out)
     recipe = Recipe(**run["recipe"])
     settings = recipe.model_dump(exclude=PRIVATE_KEYS, exclude_defaults=True)
-    names = {key: _without_folders(getattr(recipe, key)) for key in PATH_KEYS}
+    names = {key: _without_folders(getattr(recipe, key)) for key in (*PATH_KEYS, *CODE_KEYS)}
     settings |= {key: name for key, name in names.items() if key in settings}
+    settings |= {f"trl.{field}": value for field, value in settings.pop("trl", {}).items()}
+    rewards = ", ".join(_without_folders(recipe.rewards or [recipe.environment]))
     on_the_hub = not Path(recipe.model_source).is_absolute()
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     lines = [
@@ -46,7 +47,7 @@ def model_card(out: Path, step: int) -> str:
         f"# A rank-{recipe.rank} LoRA adapter for `{names['model']}`",
         "",
         f"This is the adapter after step {step} of {recipe.steps} of async GRPO on `{names['dataset']}` "
-        f"({run['problems']['kept']:,} problems), with the reward `{names['reward']}`.",
+        f"({run['problems']['kept']:,} problems), with the reward `{rewards}`.",
         "",
         "## Scores",
         "",
@@ -70,7 +71,7 @@ def model_card(out: Path, step: int) -> str:
         f"It was trained with {versions}. These settings differ from lorasync's defaults:",
         "",
         "```toml",
-        *(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()),
+        *(f"{key} = {_as_toml(value)}" for key, value in settings.items()),
         "```",
     ]
     return "\n".join(lines) + "\n"
@@ -91,7 +92,8 @@ def _scores(out: Path, run: dict[str, Any], step: int, held_out: str) -> list[st
         f"| | Mean reward | Standard error | {most} | Tokens | Cut off |",
         "|---|---|---|---|---|---|",
     ]
-    for label, row in (("The base model", rows.get(0)), ("This adapter", own)):
+    at_first = "The adapter that it started from" if run["recipe"].get("init_adapter") else "The base model"
+    for label, row in ((at_first, rows.get(0)), ("This adapter", own)):
         if row:
             error = "" if row["reward_se"] is None else f"{row['reward_se']:.3f}"
             cells = [f"{row['reward']:.3f}", error, f"{row[most]:.3f}", f"{row['length']:.0f}", f"{row['cut_off']:.0%}"]
@@ -99,5 +101,13 @@ def _scores(out: Path, run: dict[str, Any], step: int, held_out: str) -> list[st
     return lines
 
 
-def _without_folders(source: str) -> str:
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _without_folders(source: Any) -> Any:
+    if isinstance(source, list):
+        return [_without_folders(each) for each in source]
     return Path(source).name if Path(source).is_absolute() else source

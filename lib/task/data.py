@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import InputError
 from .lengths import Problem, Say, prompt_ids, that_fit
-from .prompts import to_messages
+from .prompts import to_messages, with_system_prompt
 from .tables import merged_type, plain, read_table
 
 __all__ = ["ASK_FOR_BOX", "Problem", "load_problems", "prompt_ids", "save_problems", "that_fit"]
@@ -34,22 +34,27 @@ def load_problems(
     prompt_column: str = "",
     answer_column: str = "",
     prompt_suffix: str = "",
+    system_prompt: str = "",
     own_reward: bool = False,
+    also_boxed: bool = False,
     say: Say | None = None,
 ) -> list[Problem]:
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
-    With `own_reward` the other columns are kept, and the set need have no answers.
+    With `own_reward` the other columns are kept, and the set need have no answers unless `also_boxed` is set.
     `say` gets progress lines, and the names of columns that are left out.
     """
+    boxed = also_boxed or not own_reward
     # A reward of one's own gets `final_answer` under that name.
-    usual_answers = ("answer", "reward_model.ground_truth", *([] if own_reward else ["final_answer"]))
+    usual_answers = ("answer", "reward_model.ground_truth", *(["final_answer"] if boxed else []))
     reader = _RowReader(
         prompt_names=(_name(prompt_column),) if prompt_column else ("prompt", "problem", "question"),
         answer_names=(_name(answer_column),) if answer_column else usual_answers,
         suffix=prompt_suffix,
         own_reward=own_reward,
-        needs_answers=bool(answer_column) or not own_reward,
+        system_prompt=system_prompt,
+        boxed=boxed,
+        needs_answers=bool(answer_column) or boxed,
     )
     problems = []
     for place, row in read_table(source, reader.prompt_names + reader.answer_names, split, subset):
@@ -83,6 +88,8 @@ class _RowReader:
     answer_names: tuple[str, ...]
     suffix: str
     own_reward: bool
+    system_prompt: str
+    boxed: bool
     needs_answers: bool  # for an own reward, from the first row that has one
 
     def __post_init__(self) -> None:
@@ -120,13 +127,13 @@ class _RowReader:
     def _prompt(self, row: Row, key: str, prompt: Any) -> list[dict[str, Any]]:
         is_bare = _name(key) == "problem" or _name(key) in self.prompt_names[1:]
         if messages := to_messages(prompt, self.suffix, ASK_FOR_BOX if is_bare else ""):
-            return messages
+            return with_system_prompt(messages, self.system_prompt)
         names = " or ".join(f"`{name}`" for name in reversed(self.prompt_names))
         found = _what_is_there(row, prompt, "prompt_column")
         raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
 
     def _answer(self, row: Row, answer: Any) -> Any:
-        if self.own_reward and isinstance(answer, bool):
+        if isinstance(answer, bool) and not self.boxed:
             return self._typed("answer", answer)
         texts = [_as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
         if not texts or not all(texts):

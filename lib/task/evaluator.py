@@ -1,7 +1,9 @@
 """A run's evaluations: scores snapshots of the adapter one after another, and keeps the records and the best."""
 
+import contextlib
 import logging
 import multiprocessing
+import pickle
 import queue
 import shutil
 import threading
@@ -15,6 +17,7 @@ from .. import runfolder
 from ..recipe import Recipe
 from . import remote, scores
 from .card import seal_adapter
+from .chat import Chat
 from .replies import as_text
 
 log = logging.getLogger(__name__)
@@ -35,8 +38,9 @@ class Evaluator:
     A snapshot stays on disk until it is scored, and for as long as a resume could make it the best again.
     """
 
-    def __init__(self, recipe: Recipe, out: Path, server: str) -> None:
+    def __init__(self, recipe: Recipe, out: Path, server: str, chat: Chat | None = None) -> None:
         self._recipe, self._out, self._server = recipe, out, server
+        self._chat = pickle.dumps(chat) if chat else None
         self._waiting: queue.Queue[Path] = queue.Queue()
         self._process: ProcessPoolExecutor | None = None
         self._rows: list[dict[str, Any]] = []
@@ -52,6 +56,10 @@ class Evaluator:
         for folder in self._snapshots():
             if _step_of(folder) > last or not runfolder.is_complete(folder):
                 shutil.rmtree(folder, ignore_errors=True)
+        best = _best_step(self._rows)
+        if best is not None and best not in map(_step_of, self._snapshots()):  # a finished run goes on
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copytree(self._out / runfolder.BEST, snapshot_folder(self._out, best, 0))
         self._keep_the_best()
         for folder in self._snapshots():
             if _step_of(folder) not in scored:
@@ -96,7 +104,7 @@ class Evaluator:
         """In another process, where the reward can neither slow the trainer's thread nor crash it."""
         self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self._process.submit(remote.try_on_replicas, self._out, self._server, snapshot).result()
+            return self._process.submit(remote.try_on_replicas, self._out, self._server, snapshot, self._chat).result()
         except BrokenProcessPool:
             self._process = None
             raise RuntimeError(f"its process died, or reward={self._recipe.reward} hung.") from None

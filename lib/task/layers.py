@@ -29,13 +29,20 @@ def text_model_name(model: str) -> str:
 
 def adaptable_layers(model: str) -> list[str]:
     """The full names of the text model's linear layers, without the output head."""
+    return list(layer_shapes(model))
+
+
+def layer_shapes(model: str) -> dict[str, tuple[int, int]]:
+    """Each adaptable layer's numbers of inputs and outputs."""
     import torch
     from transformers import AutoConfig
     from transformers.pytorch_utils import Conv1D
 
     whole, inside = _skeleton(AutoConfig.from_pretrained(model)), text_model_name(model)
     head = whole.get_output_embeddings()
-    linear = (
-        name for name, part in whole.named_modules() if isinstance(part, torch.nn.Linear | Conv1D) and part is not head
-    )
-    return [name for name in linear if name.startswith(inside)]
+    shapes = {}
+    for name, part in whole.named_modules():
+        if isinstance(part, torch.nn.Linear | Conv1D) and part is not head and name.startswith(inside):
+            rows, columns = part.weight.shape
+            shapes[name] = (rows, columns) if isinstance(part, Conv1D) else (columns, rows)
+    return shapes

@@ -17,17 +17,17 @@ Problem = dict[str, Any]  # `prompt`, `answer`, and for a reward of one's own an
 Say = Callable[[str], object]
 
 
-def prompt_ids(tokenizer: Any, problem: Problem) -> list[int]:
+def prompt_ids(tokenizer: Any, problem: Problem, **options: Any) -> list[int]:
     """The tokens TRL sends to a replica for this problem."""
-    return tokenizer.apply_chat_template(problem["prompt"], add_generation_prompt=True, return_dict=False)
+    return tokenizer.apply_chat_template(problem["prompt"], add_generation_prompt=True, return_dict=False, **options)
 
 
 def that_fit(
-    problems: Sequence[Problem], tokenizer: Any, context: int, max_tokens: int, say: Say | None = None
+    problems: Sequence[Problem], tokenizer: Any, context: int, max_tokens: int, say: Say | None = None, **options: Any
 ) -> list[Problem]:
-    """Leave out prompts with no room for a whole completion: a replica would refuse one, and that ends the run."""
+    """Leave out prompts with no room for a completion, which a replica would refuse. `options` are the template's."""
     room = context - max_tokens
-    ruler = _Ruler(tokenizer, room)
+    ruler = _Ruler(tokenizer, room, options)
     lengths: list[int] = []
     for start in range(0, len(problems), BATCH):
         if say and start and start % PROGRESS_EVERY == 0:
@@ -36,7 +36,7 @@ def that_fit(
         try:
             lengths += ruler.lengths(batch)
         except Exception:  # a template may raise anything; one at a time, the problem can be named
-            lengths += [_length(problem, tokenizer, number) for number, problem in enumerate(batch, start + 1)]
+            lengths += [_length(one, tokenizer, number, options) for number, one in enumerate(batch, start + 1)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
     if not kept:
         raise InputError(
@@ -53,8 +53,9 @@ class _Ruler:
     each word's space, a prompt's length is the sum of its words' lengths, which can be remembered.
     """
 
-    def __init__(self, tokenizer: Any, room: int) -> None:
+    def __init__(self, tokenizer: Any, room: int, options: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
+        self._options = options | {"add_generation_prompt": True, "return_dict": False}
         self._room = room
         self._byte_level = _is_byte_level(tokenizer)
         self._by_words = self._byte_level and _cuts_at_words(tokenizer)
@@ -63,7 +64,7 @@ class _Ruler:
     def lengths(self, problems: Sequence[Problem]) -> list[int]:
         """Each prompt's length in tokens, or in bytes where that shows that it fits."""
         chats = [problem["prompt"] for problem in problems]
-        apply = functools.partial(self._tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+        apply = functools.partial(self._tokenizer.apply_chat_template, **self._options)
         if not self._byte_level:
             return [len(ids) for ids in apply(chats)]
         return [self._length(text) for text in apply(chats, tokenize=False)]
@@ -80,9 +81,9 @@ class _Ruler:
         return len(self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
 
 
-def _length(problem: Problem, tokenizer: Any, number: int) -> int:
+def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> int:
     try:
-        return len(prompt_ids(tokenizer, problem))
+        return len(prompt_ids(tokenizer, problem, **options))
     except Exception as error:
         raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
 

@@ -34,6 +34,15 @@ def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "") -> list[Mes
     return messages
 
 
+def with_system_prompt(messages: list[Message], text: str) -> list[Message]:
+    first = {"role": "system", "content": text}
+    if not text or messages[0] == first:  # the prompts that `filter` saves have it already
+        return messages
+    if messages[0]["role"] == "system":
+        raise InputError("the prompt has a system message of its own. Remove it, or leave system_prompt empty.")
+    return [first, *messages]
+
+
 def _message(written: Any) -> Message:
     if not isinstance(written, dict):
         return {}

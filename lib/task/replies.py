@@ -1,5 +1,6 @@
 """Where a model's reply ends, and the text that a reward sees: the same in training, checks and evaluation."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -37,5 +38,14 @@ def reply_text(tokenizer: Any, ids: Sequence[int], stops: Collection[int]) -> st
 def as_text(messages: Sequence[Mapping[str, Any]]) -> str:
     """For records and error messages. One message is its content, and several get their roles."""
     if len(messages) == 1:
-        return str(messages[0]["content"])
-    return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
+        return _said(messages[0])
+    return "\n\n".join(f"{message['role']}: {_said(message)}" for message in messages)
+
+
+def _said(message: Mapping[str, Any]) -> str:
+    parts = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+    parts.append(str(message["content"]))
+    for call in message.get("tool_calls") or []:
+        function = call.get("function", call)
+        parts.append(f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})")
+    return "\n".join(filter(None, parts))

@@ -128,12 +128,18 @@ def is_correct(completion: str, gold: str | Sequence[str]) -> bool:
 
 
 def score(
-    reward: Callable[..., Any], problem: Mapping[str, Any], texts: Sequence[str], ids: Sequence[Sequence[int]]
+    reward: Callable[..., Any], problem: Mapping[str, Any], texts: Sequence[Any], ids: Sequence[Sequence[int]]
 ) -> Any:
-    """Call a reward function on one problem's completions, as TRL does."""
+    """Call a reward function on one problem's completions, as TRL does. Each is a text, or a list of messages."""
     columns = {name: [value] * len(texts) for name, value in problem.items()}
-    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    completions = [[{"role": "assistant", "content": text}] if isinstance(text, str) else text for text in texts]
     return reward(prompts=columns.pop("prompt"), completions=completions, completion_ids=list(ids), **columns)
+
+
+def _last_word(messages: Sequence[Mapping[str, Any]]) -> str:
+    """A conversation that broke off at a tool call has none."""
+    last = messages[-1]
+    return "" if last.get("role") == "tool" or last.get("tool_calls") else last["content"]
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,7 @@ class BoxedReward:
         **_: Any,
     ) -> list[float]:
         return [
-            float(self.finished(ids) and is_correct(messages[-1]["content"], gold))
+            float(self.finished(ids) and is_correct(_last_word(messages), gold))
             for messages, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
 

@@ -1,11 +1,16 @@
 """The figures of an evaluation, from each problem's tries."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from ..errors import RunError
+from .chat import BROKEN_OFF, Conversation
+from .replies import as_text
+from .reward import score
+from .user_reward import total
 
 SOLVED = 0.5  # a reward of this much or more
 
@@ -18,10 +23,28 @@ class Try(NamedTuple):
     tokens: int
     finish_reason: str
     replica: int | None = None
+    rewards: dict[str, float | None] | None = None  # unweighted, if there are several
 
     @property
     def solved(self) -> bool:
         return (self.reward or 0) >= SOLVED
+
+
+def grade(reward: Callable[..., Any], problem: Mapping[str, Any], talks: Sequence[Conversation]) -> list[Try]:
+    """As in training, an environment's reward is added to the others."""
+
+    def with_their_prompts(**columns: Any) -> Any:  # an environment may open each conversation differently
+        return reward(**columns | {"prompts": [talk.prompt for talk in talks]})
+
+    values = score(with_their_prompts, problem, [talk.completion for talk in talks], [talk.ids for talk in talks])
+    parts = getattr(reward, "parts", {getattr(reward, "__name__", "reward"): values})
+    tries = []
+    for number, talk in enumerate(talks):
+        each = {name: part[number] for name, part in parts.items()} | talk.own_rewards
+        value = total([values[number], *talk.own_rewards.values()])
+        text = as_text(talk.completion)
+        tries.append(Try(text, value, len(talk.ids), talk.ending, talk.replica, each if len(each) > 1 else None))
+    return tries
 
 
 def pass_at_k(tries: int, solved: int, k: int) -> float:
@@ -45,10 +68,20 @@ def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
         **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in solved) for k in sizes},
         "length": fmean(one.tokens for one in tries),
         "cut_off": fmean(one.finish_reason == "length" for one in tries),
+        "broken_off": fmean(one.finish_reason in BROKEN_OFF for one in tries),
+        **_each_reward(tries),
         "unscored": fmean(one.reward is None for one in tries),
         "problems": len(groups),
         "samples": samples,
     }
+
+
+def _each_reward(tries: Sequence[Try]) -> dict[str, float]:
+    values = defaultdict(list)
+    for name, value in (part for one in tries for part in (one.rewards or {}).items()):
+        if value is not None:
+            values[f"rewards/{name}"].append(value)
+    return {name: fmean(scored) for name, scored in values.items()}
 
 
 def describe(row: dict[str, Any]) -> str:

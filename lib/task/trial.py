@@ -1,8 +1,9 @@
-"""Tries a reward on made-up replies, in a process like training's. The launcher runs this file.
+"""Tries the user's rewards, tools and environment in a process like training's. The launcher runs this file.
 
-It reads a trial from a JSON file, and replaces that file's content with the rewards or the error.
+It reads a trial from a JSON file, and replaces that file's content with what it found or the error.
 """
 
+import asyncio
 import json
 import os
 import sys
@@ -13,22 +14,55 @@ from typing import Any
 from ..errors import RewardError
 from ..recipe import Recipe
 from .reward import score
-from .user_reward import reward_of
+from .tools import Toolbox
+from .user_reward import rewards_of
 
 
-def rewards(trial: dict[str, Any]) -> list[float | None]:
-    folder = trial["folder"] and Path(trial["folder"])
-    reward = reward_of(Recipe(**trial["recipe"]), trial["stops"], folder)
-    reward.strict = True
-    return [value for group in trial["groups"] for value in score(reward, *group)]
+def rewards(trial: dict[str, Any]) -> list[list[float | None]]:
+    """For each reward, its value for every reply."""
+    values = []
+    for reward in rewards_of(Recipe(**trial["recipe"]), trial["stops"], _folder(trial)).values():
+        reward.strict = True
+        values.append([value for group in trial["groups"] for value in score(reward, *group)])
+    return values
+
+
+def tools(trial: dict[str, Any]) -> dict[str, Any]:
+    """The tools as the model is told of them, and each problem's prompt as the environment completes it."""
+    from transformers.utils import get_json_schema
+
+    recipe = Recipe(**trial["recipe"])
+    toolbox, prompts = Toolbox(recipe, _folder(trial)), []
+    for problem, *_ in trial["groups"]:
+        prompt, callables, environment = toolbox.opening(problem)
+        prompts.append(prompt)
+        if not asyncio.run(toolbox.reward_of(environment)) and not recipe.rewards:
+            raise RewardError(f"reward is empty, so environment={recipe.environment} needs a get_reward method.")
+    schemas: dict[str, Any] = {}
+    for tool in callables:
+        try:
+            schema = get_json_schema(tool)
+        except Exception as error:
+            raise RewardError(
+                f"The tool {getattr(tool, '__name__', tool)!r} must be a function with type hints, and a docstring "
+                f"that has each argument under `Args:`. {error}"
+            ) from None
+        if schemas.setdefault(tool.__name__, schema) is not schema:
+            raise RewardError(f"Two tools are named {tool.__name__}.")
+    return {"tools": list(schemas.values()), "prompts": prompts}
+
+
+def _folder(trial: dict[str, Any]) -> Path | None:
+    return trial["folder"] and Path(trial["folder"])
 
 
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     asked = json.loads(file.read_text())
     try:
-        found = ThreadPoolExecutor(1).submit(rewards, asked).result() if asked["on_a_thread"] else rewards(asked)
-        file.write_text(json.dumps({"rewards": found}))
+        found = tools(asked) if Recipe(**asked["recipe"]).has_tools else {}
+        values = ThreadPoolExecutor(1).submit(rewards, asked).result() if asked["on_a_thread"] else rewards(asked)
+        file.write_text(json.dumps(found | {"rewards": values}))
     except RewardError as error:
         file.write_text(json.dumps({"error": str(error)}))
     os._exit(0)  # whatever threads the reward has left running

@@ -3,19 +3,17 @@
 import asyncio
 import functools
 import inspect
+import itertools
 import math
-import sys
 import textwrap
-import traceback
-import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .. import runfolder
 from ..errors import RewardError
 from ..recipe import Recipe
+from .code import Code, load
 from .replies import as_text
 from .reward import BoxedReward
 
@@ -34,12 +32,7 @@ class FileReward:
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        module = sys.modules["own_reward"] = types.ModuleType("own_reward")  # dataclasses look it up there
-        module.__file__ = self.path
-        exec(compile(Path(self.path).read_bytes(), self.path, "exec"), vars(module))
-        if not callable(function := getattr(module, self.__name__, None)):
-            raise LookupError(f"the file defines no function {self.__name__}")
-        return function
+        return load(self.path, self.__name__)
 
     def __call__(self, **columns: Any) -> list[float | None]:
         rewards = self._function(**columns)
@@ -64,21 +57,34 @@ class CheckedReward:
 
     def __call__(self, **columns: Any) -> list[float | None]:
         try:
-            return _numbers(self.reward(**columns), len(columns["completions"]), self.strict)
+            return as_numbers(self.reward(**columns), len(columns["completions"]), self.strict)
         except (Exception, SystemExit) as error:
             prompts = columns.get("prompts")
             problem = textwrap.shorten(as_text(prompts[0][-1:]), 200) if prompts else ""
-            story = "".join([*self._own_lines(error), *traceback.format_exception_only(error)])
-            raise RewardError(f"reward={self.label} failed on the problem {problem!r}:\n{story.rstrip()}") from error
-
-    def _own_lines(self, error: BaseException) -> list[str]:
-        copy = getattr(self.reward, "path", None)
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == copy]
-        original = self.label.rpartition(":")[0]
-        return [f'  File "{original}", line {f.lineno}, in {f.name}\n    {f.line}\n' for f in frames[-5:]]
+            story = Code(self.label, getattr(self.reward, "path", "")).explain(error)
+            raise RewardError(f"reward={self.label} failed on the problem {problem!r}:\n{story}") from error
 
 
-def _numbers(values: Any, count: int, strict: bool) -> list[float | None]:
+class WeightedRewards:
+    """The weighted sum of the rewards that are not None. `parts` holds the last call's values, unweighted."""
+
+    def __init__(self, rewards: dict[str, CheckedReward], weights: Sequence[float]) -> None:
+        self._rewards, self._weights = rewards, weights or [1.0] * len(rewards)
+        self.label, self.__name__ = ",".join(reward.label for reward in rewards.values()), "weighted_sum"
+        self.parts: dict[str, list[float | None]] = {}
+
+    def __call__(self, **columns: Any) -> list[float | None]:
+        self.parts = {name: reward(**columns) for name, reward in self._rewards.items()}
+        replies = range(len(columns["completions"]))
+        return [total([values[reply] for values in self.parts.values()], self._weights) for reply in replies]
+
+
+def total(values: Sequence[float | None], weights: Iterable[float] = itertools.repeat(1.0)) -> float | None:
+    terms = [value * weight for value, weight in zip(values, weights, strict=False) if value is not None]
+    return sum(terms) if terms else None
+
+
+def as_numbers(values: Any, count: int, strict: bool = False) -> list[float | None]:
     wrong = ValueError(
         f"it must return one number for each of {count} completions, finite or None, and not {values!r:.200}"
     )
@@ -93,10 +99,21 @@ def _numbers(values: Any, count: int, strict: bool) -> list[float | None]:
     return [None if number is None or math.isnan(number) else number for number in numbers]
 
 
-def reward_of(recipe: Recipe, stops: Collection[int], folder: Path | None = None) -> CheckedReward:
-    """With a run's `folder`, a reward of the user's own is that folder's copy."""
-    if recipe.reward == "boxed":
-        return CheckedReward(BoxedReward(recipe.max_tokens, stops), recipe.reward)
-    file, _, name = recipe.reward.rpartition(":")
-    path = str(folder / runfolder.REWARD) if folder else file
-    return CheckedReward(FileReward(path, name), recipe.reward)
+def rewards_of(recipe: Recipe, stops: Collection[int], folder: Path | None = None) -> dict[str, CheckedReward]:
+    """By the names of their curves. With a run's `folder`, a reward of the user's own is that folder's copy."""
+    codes = [Code.of(label, recipe, folder) for label in recipe.rewards]
+    names = [code.name for code in codes]
+    rewards = {}
+    for number, code in enumerate(codes, 1):
+        reward = BoxedReward(recipe.max_tokens, stops) if code.label == "boxed" else FileReward(code.path, code.name)
+        name = code.name if names.count(code.name) == 1 else f"{code.name}_{number}"
+        rewards[name] = CheckedReward(reward, code.label)
+    return rewards
+
+
+def reward_of(recipe: Recipe, stops: Collection[int], folder: Path | None = None) -> CheckedReward | WeightedRewards:
+    """The recipe's rewards as one function, since TRL has no weights."""
+    rewards = rewards_of(recipe, stops, folder)
+    if len(rewards) == 1 and not recipe.reward_weights:
+        return rewards.popitem()[1]
+    return WeightedRewards(rewards, recipe.reward_weights)

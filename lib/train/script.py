@@ -14,6 +14,7 @@ from ..imports import uncollected
 from ..recipe import Recipe
 from ..task.card import seal_adapter
 from ..task.evaluator import SNAPSHOTS, Evaluator
+from ..task.replies import load_tokenizer
 from .worker_process import WorkerProcess
 
 
@@ -34,14 +35,17 @@ def _attempt(out: Path, records: Path, server: str, resume: Path | None) -> None
     worker = WorkerProcess(recipe.queue_size) if first_rank and steps_left else None
     with uncollected():  # only now, so that the worker's imports run beside these
         from . import compat, recording, samples
-        from .trainer import Snapshots, build_trainer, server_timeout
+        from .config import server_timeout
+        from .parsing import chat_of
+        from .trainer import Snapshots, build_trainer
 
     if first_rank:
         recording.rewind_metrics(records / runfolder.METRICS, resume)
         samples.rewind_rollouts(records / runfolder.ROLLOUTS, done)
-    trainer = build_trainer(out, records, server, resume, worker) if steps_left else None
+    chat = chat_of(recipe, *load_tokenizer(recipe.model_in(out)))
+    trainer = build_trainer(out, records, server, resume, worker, chat) if steps_left else None
 
-    evaluator = Evaluator(recipe, out, server) if recipe.eval_dataset and first_rank else None
+    evaluator = Evaluator(recipe, out, server, chat) if recipe.eval_dataset and first_rank else None
     if evaluator:
         compat.Client(server, server_timeout(recipe)).wait_for_server_ready()
         evaluator.resume(done if resume else None)
@@ -54,6 +58,8 @@ def _attempt(out: Path, records: Path, server: str, resume: Path | None) -> None
         evaluator.wait()  # before the seal: a sealed run is never started again
     if first_rank:
         seal_adapter(out / f"checkpoint-{recipe.steps}", out / runfolder.FINAL, recipe.steps)
+        if "final_step" in run:  # it has gone on from an earlier end
+            runfolder.write_json(out / runfolder.RUN, run | {"final_step": recipe.steps})
         shutil.rmtree(out / SNAPSHOTS, ignore_errors=True)
 
 

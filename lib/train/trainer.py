@@ -9,65 +9,30 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, set_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import PrinterCallback, TrainerCallback, set_seed
-from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer
+from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 
 from .. import notes, runfolder
 from ..errors import RunError
 from ..recipe import Recipe
+from ..task.chat import Chat
 from ..task.evaluator import Evaluator, snapshot_folder
 from ..task.layers import text_model_name
-from ..task.replies import load_tokenizer
 from ..task.user_reward import reward_of
 from . import compat, recording
 from .background import publish_in_background
+from .config import grpo_config
 from .fast_step import skip_zero_advantages, speed_up
 from .guards import FiniteWeights, NoSignal
+from .pacing import Allowance
 from .replica_kl import ReplicaKl
-from .rollouts import watched
 from .samples import TrainedSamples
+from .watched_worker import watched
 from .worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
-
-
-def server_timeout(recipe: Recipe) -> int:
-    return recipe.scheduling_timeout_s + 900  # a replica may be queued, and then takes minutes
-
-
-def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOConfig:
-    return AsyncGRPOConfig(
-        output_dir=str(out),  # adapters are published under it, so the replicas must see it
-        vllm_server_base_url=server,
-        vllm_server_timeout=server_timeout(recipe),
-        ddp_timeout=recipe.scheduling_timeout_s + 1800,  # the other ranks wait while the first one does
-        max_steps=recipe.steps,
-        seed=recipe.seed,
-        learning_rate=recipe.learning_rate,
-        adam_beta2=recipe.adam_beta2,
-        num_generations=recipe.group_size,
-        temperature=recipe.temperature,
-        max_completion_length=recipe.max_tokens,
-        per_device_train_batch_size=recipe.micro_batch,
-        gradient_accumulation_steps=recipe.accumulation,
-        token_budget=recipe.token_budget,
-        activation_checkpointing=recipe.gradient_checkpointing,
-        max_inflight_tasks=recipe.in_flight,
-        queue_maxsize=recipe.queue_size,
-        max_staleness=recipe.max_staleness,
-        weight_sync_steps=recipe.sync_every,
-        save_steps=recipe.checkpoint_every,
-        use_cpu=not gpu,
-        bf16=gpu,
-        report_to="trackio" if recipe.trackio else "none",
-        project="lorasync",
-        run_name=out.name,
-        trackio_space_id=None if recipe.trackio in ("", "local") else recipe.trackio,
-        trackio_static_space_id=False,
-        hub_private_repo=True,
-        disable_tqdm=True,
-    )
 
 
 def lora_config(recipe: Recipe, exclude: str | None = None) -> LoraConfig:
@@ -85,7 +50,9 @@ def not_adapted(model: str, resume: Path | None = None) -> str | None:
     return rf"(?!{re.escape(name)}\.).*" if name else None
 
 
-def build_trainer(out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None) -> Any:
+def build_trainer(
+    out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None, chat: Chat
+) -> Any:
     """Call it on every rank. The first one has the `worker`."""
     run = runfolder.read_run(out)
     recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
@@ -97,19 +64,18 @@ def build_trainer(out: Path, records: Path, server: str, resume: Path | None, wo
     if gpu:
         torch.cuda.init()  # fail now, and never train on a rented machine's CPU
     args = grpo_config(recipe, out, server, gpu)
-    tokenizer, stops = load_tokenizer(model)
     adapter = lora_config(recipe, not_adapted(model, resume))
 
     compat.patch_trl(attention=None if gpu else "sdpa", untie_head=sharded)
-    async_grpo_trainer.AsyncRolloutWorker = watched(worker, stops)
+    async_grpo_trainer.AsyncRolloutWorker = watched(worker, out=out, chat=chat)
     set_seed(recipe.seed)  # TRL draws the adapter before it seeds
     trainer = AsyncGRPOTrainer(
         model=model,
         args=args,
         peft_config=adapter,
         train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS), on_mixed_types="use_json"),
-        reward_funcs=reward_of(recipe, stops, out),
-        processing_class=compat.plain_responses(tokenizer, stops),
+        reward_funcs=reward_of(recipe, chat.stops, out),
+        processing_class=chat.tokenizer if chat.parse else compat.plain_responses(chat.tokenizer, chat.stops),
         callbacks=[FiniteWeights(), NoSignal()],
     )
     if not trainer._lora_sync:
@@ -117,6 +83,10 @@ def build_trainer(out: Path, records: Path, server: str, resume: Path | None, wo
     if worker:
         log.info("%s.", notes.SYNC_ENABLED)
 
+    if recipe.init_adapter and not resume:
+        set_peft_model_state_dict(trainer.model, load_file(out / runfolder.INIT / "adapter_model.safetensors"))
+    if recipe.lookahead and worker:
+        Allowance(trainer, recipe, worker.ours["sample_limit"])
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(recording.Recorder(records / runfolder.METRICS, trainer, recipe.keep_checkpoints))
     ReplicaKl(trainer, TrainedSamples(trainer, records / runfolder.ROLLOUTS, recipe.keep_rollouts))

@@ -47,13 +47,13 @@ class CountingQueue(multiprocessing.queues.Queue):
 class WorkerProcess:
     """Imports, and then waits for `begin`. Queues and locks can only be inherited, so all are made here.
 
-    `shared` holds them under the names of TRL's `_child_main`. `scoring_since` is when the reward's current call
-    began, or 0.
+    `shared` holds them under the names of TRL's `_child_main`. In `ours`, `scoring_since` is when the reward's
+    current call began, or 0, and `sample_limit` is the number that `pacing.py` describes.
     """
 
     def __init__(self, queue_size: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self.scoring_since = context.RawValue("d", 0.0)
+        self.ours = {"scoring_since": context.RawValue("d", 0.0), "sample_limit": context.RawValue("q", 0)}
         self.shared: dict[str, Any] = {
             "samples_queue": CountingQueue(queue_size, context),
             "model_version_value": context.Value("i", 0),
@@ -66,7 +66,7 @@ class WorkerProcess:
         }
         inbox, self._outbox = context.Pipe(duplex=False)
         # Not a daemon, as TRL's is: a daemon may have no children, and a reward may want some.
-        self.process = context.Process(target=_work, args=(inbox, self.shared, self.scoring_since))
+        self.process = context.Process(target=_work, args=(inbox, self.shared, self.ours))
         self.process.start()
         inbox.close()
 
@@ -74,9 +74,9 @@ class WorkerProcess:
         self._outbox.send(settings)
 
 
-def _work(inbox: Connection, shared: dict[str, Any], scoring_since: Any) -> None:
+def _work(inbox: Connection, shared: dict[str, Any], ours: dict[str, Any]) -> None:
     notes.write_to_log()
     with uncollected():
         from . import rollouts
 
-    rollouts.generate(inbox.recv() | {"scoring_since": scoring_since}, shared)
+    rollouts.generate(inbox.recv() | ours, shared)

@@ -6,43 +6,20 @@ import tempfile
 import time
 from statistics import median
 
+from support import ROOT
+from support.results import save
+
 ROUNDS = 5
+COMMANDS = {
+    "synchronous": lambda out: [ROOT / "tests/support/synchronous.py", out, "60", "0"],
+    "laptop": lambda out: ["-m", "lorasync", "run", "laptop", "--out", out],
+}
 
 
-def synchronous(out):
-    """An ordinary GRPOTrainer script, with the laptop preset's task, adapter and batch."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    from lorasync.local import toy
-    from lorasync.runfolder import read_rows
-    from lorasync.task.reward import BoxedReward
-
-    class Announce(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            print("step 1/1", flush=True)
-
-    def boxed(**columns):
-        return BoxedReward(48)(**columns)
-
-    sizes = {"per_device_train_batch_size": 32, "num_generations": 8, "max_completion_length": 48, "max_steps": 1}
-    plain = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    GRPOTrainer(
-        model=str(toy.MODEL),
-        args=GRPOConfig(out, learning_rate=3e-3, **sizes, **plain),
-        reward_funcs=boxed,
-        train_dataset=Dataset.from_list(read_rows(toy.TRAIN)),
-        peft_config=LoraConfig(r=1, lora_alpha=2, target_modules="all-linear"),
-        callbacks=[Announce()],
-    ).train()
-
-
-def first_step_s(*arguments):
+def first_step_s(arguments):
     with tempfile.TemporaryDirectory() as out:
         started = time.monotonic()
-        with subprocess.Popen([sys.executable, *arguments, out], stdout=subprocess.PIPE, text=True) as command:
+        with subprocess.Popen([sys.executable, *arguments(out)], stdout=subprocess.PIPE, text=True) as command:
             next(line for line in command.stdout if line.startswith("step"))
             seconds = time.monotonic() - started
             command.terminate()
@@ -50,12 +27,7 @@ def first_step_s(*arguments):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        sys.exit(synchronous(sys.argv[1]))
-    from support.results import save
-
-    commands = {"synchronous": [__file__], "laptop": ["-m", "lorasync", "run", "laptop", "--out"]}
-    rounds = [{name: first_step_s(*command) for name, command in commands.items()} for _ in range(ROUNDS)]
-    medians = {name: median(each[name] for each in rounds) for name in commands}
+    rounds = [{name: first_step_s(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
+    medians = {name: median(each[name] for each in rounds) for name in COMMANDS}
     print(rounds, medians)
     save("start-up", {"median_s": medians, "rounds": rounds})

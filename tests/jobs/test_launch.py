@@ -77,8 +77,8 @@ def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, 
         command = lorasync(name, "my-run", cwd=elsewhere)
         assert command.finish() == 0 and expected in command.output, command.output
     assert is_complete(elsewhere / "runs/my-run/final-adapter")
-    changed = lorasync(*run_arguments("my-run", TOY_ON_JOBS, **settings | {"steps": 13}), "--yes", cwd=elsewhere)
-    assert changed.finish() == 2 and "steps: was 12, now 13" in changed.output
+    changed = lorasync(*run_arguments("my-run", TOY_ON_JOBS, **settings | {"seed": 13}), "--yes", cwd=elsewhere)
+    assert changed.finish() == 2 and "seed: was 0, now 13" in changed.output
     assert len(hub.jobs) == 4
 
 

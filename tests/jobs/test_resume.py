@@ -37,7 +37,7 @@ def adam_steps(checkpoint):
 def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, tmp_path, backend, ranks, moment, sync):
     out, held_out = tmp_path / "run", tmp_path / "held_out.jsonl"
     held_out.write_text("".join(toy.HELD_OUT.read_text().splitlines(keepends=True)[:6]))
-    small = SMALL | {"eval_dataset": held_out, "ranks": ranks, "sync": sync}
+    small = SMALL | {"eval_dataset": held_out, "ranks": ranks, "sync": sync, "lookahead": int(sync == "background")}
     if backend == "local":
         arguments, folder = run_arguments(out, **small), out
     else:

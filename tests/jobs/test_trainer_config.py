@@ -19,7 +19,7 @@ from lorasync.task.evaluate import load_policy
 from lorasync.train.compat import patch_trl
 from lorasync.train.script import grpo_config, lora_config
 
-ON_JOBS = [name for name in PRESETS if name != "laptop"]
+ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 
 
 @pytest.mark.parametrize("preset", ON_JOBS)

@@ -97,16 +97,45 @@ def test_a_childs_failure_is_reported_with_its_log(tmp_path):
     assert "trainer exited with code 1" in command.output and "cuda.init" in command.output.partition("  | ")[2]
 
 
-def test_a_hub_model_trains_on_problems_in_the_sanity_sets_format(tmp_path):
-    rows = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in range(2, 9)]
-    (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    out, small = tmp_path / "run", {"steps": 2, "replicas": 1, "max_tokens": 12, "accumulation": 4, "in_flight": 4}
-    arguments = run_arguments(out, model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=tmp_path / "set.jsonl", **small)
-    with Command(tmp_path / "log", *arguments) as command:
-        assert command.finish() == 0, command.output
+OWN_TASK = """
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+dataset = "set.jsonl"
+system_prompt = 'Put the result in \\boxed{}.'
+reward = ["boxed", "style.py:short"]
+reward_weights = [1, 0.01]
+steps = 2
+replicas = 1
+max_tokens = 8
+accumulation = 4
+in_flight = 4
+lookahead = 1
+
+[trl]
+warmup_steps = 3
+"""
+
+
+def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(tmp_path):
+    gsm8k = [{"question": f"What is {n} times {n}?", "answer": f"<<{n}*{n}={n * n}>>\n#### {n * n}"} for n in range(4)]
+    sanity = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in (4, 5, 6)]
+    (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k + sanity))
+    (tmp_path / "style.py").write_text("def short(completions, **_): return [-len(str(c)) for c in completions]")
+    (tmp_path / "task.toml").write_text(OWN_TASK)
+    out = tmp_path / "run"
+    for steps in ({}, {"steps": 4}):
+        with Command(tmp_path / "log", *run_arguments(out, tmp_path / "task.toml", **steps)) as command:
+            assert command.finish() == 0, command.output
+    assert "Resuming from checkpoint-2" in command.output
     assert json.loads((out / "run.json").read_text())["problems"] == {"kept": 6, "too_long": 1}
-    assert [row["kl"] < 1e-6 for row in read_rows(out / "metrics.jsonl")] == [True, True]
-    assert 'base_model: "HuggingFaceTB/SmolLM2-135M-Instruct"' in (out / "final-adapter/README.md").read_text()
+    problems, rows = read_rows(out / "problems.jsonl"), read_rows(out / "metrics.jsonl")
+    assert sorted(int(problem["answer"]) for problem in problems) == [0, 1, 4, 9, 16, 36]
+    assert {problem["prompt"][0]["content"] for problem in problems} == {"Put the result in \\boxed{}."}
+    assert [row["kl"] < 1e-6 for row in rows[:2]] == [True, True]
+    assert [row["learning_rate"] * 3 / 2e-4 for row in rows] == pytest.approx([0, 1, 2, 3])
+    for row in rows:
+        assert row["reward"] == pytest.approx(row["rewards/boxed"] + 0.01 * row["rewards/short"])
+    card = (out / "final-adapter/README.md").read_text()
+    assert 'base_model: "HuggingFaceTB/SmolLM2-135M-Instruct"' in card and "after step 4 of 4" in card
 
 
 def test_the_whole_sanity_set_passes_the_check_for_a_hub_model(tmp_path, sanity_file):

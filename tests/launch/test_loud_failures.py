@@ -4,12 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lorasync.analysis import write_report
 from lorasync.errors import RunError, Stopped
-from lorasync.launch import evaluate_run, load_recipe, replicas, run, stop
+from lorasync.launch import evaluate_run, load_recipe, replicas, run, status, stop
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.recipe import Recipe, changed
@@ -99,7 +100,7 @@ def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path
     out = shutil.copytree(ROOT / "tests/stored/format-1-whole", tmp_path / "run")
     recipe, said = Recipe(**read_run(out)["recipe"]), []
     run(recipe, out, say=said.append)
-    assert said == ["This run has already finished."] and "4 steps" in write_report(out).text
+    assert said == ["This run has already finished. To go on, raise steps."] and "4 steps" in write_report(out).text
     scored = evaluate_run(out, "toy", adapters=["final-adapter"], eval_temperature=0)
     assert scored[0]["problems"] == 256 and 0.3 < scored[0]["reward"] < 0.7
 
@@ -116,3 +117,35 @@ def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path
     after = read_rows(out / "metrics.jsonl")
     assert "Resuming from checkpoint-2." in said and is_complete(out / "final-adapter")
     assert after[:2] == before[:2] and [row["step"] for row in after] == [1, 2, 3, 4]
+
+
+UNSCORABLE_IN_STRETCHES = """
+calls = []
+
+def score(completions, **_):
+    calls.append(1)
+    return [None if len(calls) % 8 > 3 else len(c[0]["content"]) for c in completions]
+"""
+
+
+def test_a_paced_run_goes_on_with_its_optimiser_and_another_starts_from_its_result(tmp_path, shared):
+    """Its rows are packed, some groups have no score, and with no staleness allowed others are dropped."""
+    (tmp_path / "mine.py").write_text(UNSCORABLE_IN_STRETCHES)
+    paced = {"lookahead": 1, "token_budget": 512, "sync_every": 1, "max_staleness": 0}
+    recipe = load_recipe(reward=f"{tmp_path}/mine.py:score", steps=4, **paced, **SMALL, **shared)
+    out = run(recipe, tmp_path / "run")
+    weights = out / "final-adapter/adapter_model.safetensors"
+    earlier = weights.read_bytes()
+    assert sum(row.get("sample/dropped_stale_total", 0) for row in read_rows(out / "metrics.jsonl")) > 0
+
+    with pytest.raises(Stopped):
+        run(changed(recipe, {"steps": 10_000}), out, on_step=lambda row: row["step"] > 4 and stop(out))
+    assert weights.read_bytes() == earlier and is_complete(weights.parent) and status(out)[0]["stage"] == "STOPPED"
+    run(changed(recipe, {"steps": 7}), out)
+    assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 8))
+    assert {int(state["step"]) for state in torch.load(out / "checkpoint-7/optimizer.pt")["state"].values()} == {7}
+    assert weights.read_bytes() != earlier and status(out)[0]["stage"] == "COMPLETED"
+
+    other = run(load_recipe(init_adapter=out, steps=1, **SMALL, **shared), tmp_path / "other")
+    first_served = load_file(other / ".vllm_lora/trl-policy-v1/adapter_model.safetensors")
+    assert all(torch.equal(first_served[name], tensor) for name, tensor in load_file(weights).items())

@@ -15,7 +15,7 @@ from lorasync.runfolder import read_rows
 from support import TOY_ON_JOBS
 
 ZEROS = "def score(completions, **_):\n    return [0] * len(completions)\n"
-BESIDE = "import pathlib\ndef read(): return pathlib.Path(__file__).with_name('helpers.py').read_text()\n"
+BESIDE = "import pathlib\ndef read(): return pathlib.Path(__file__).with_name('.hidden').read_text()\n"
 SIGNAL = "import signal\ndef parse(): return int(signal.signal(signal.SIGALRM, signal.SIG_DFL))\n"  # as math-verify's
 HIDING = """def score(completions, **_):
     try:
@@ -40,19 +40,19 @@ def with_reward(tmp_path, source, preset="laptop", **settings):
         ("def score(**_): return 1.0", "one number for each"),
         ("def score(answer, **_): return [float('nan') for _ in answer]", "one number for each"),
         ("def score(completions, **_): return [len(c[0]['content'].split()[0]) for c in completions]", "IndexError"),
-        ("import helpers\n" + ZEROS, "its neighbour helpers"),
+        ("import absent_helpers\n" + ZEROS, "No module named 'absent_helpers'"),
         ("def score(answer, **_): return [float('-inf') for _ in answer]", "finite or None"),
         ("def score(answer, **_): return answer", "one number for each"),
         ("def score(answer, **_): return [[0, 0, 0, 0][n] for n in range(len(answer))]", 'mine.py", line 1'),
         ("import os\ndef score(**_): os.abort()", "ended by signal 6"),
-        (BESIDE + "def score(answer, **_): return [len(read()) for _ in answer]", "without the files beside it"),
+        (BESIDE + "def score(answer, **_): return [len(read()) for _ in answer]", "no hidden ones"),
         (BESIDE + HIDING % "len(read())", "every reply gets 0.0"),
         (SIGNAL + "def score(answer, **_): return [parse() for _ in answer]", "main thread"),
         (SIGNAL + HIDING % "parse()", "every reply gets 0.0"),
     ],
 )
 def test_a_reward_of_ones_own_is_tried_first(tmp_path, source, complaint):
-    (tmp_path / "helpers.py").touch()
+    (tmp_path / ".hidden").touch()
     with pytest.raises(InputError, match=complaint):
         prepare(with_reward(tmp_path, source), tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -48,12 +48,12 @@ async def test_one_failed_lookup_costs_nothing(rig, monkeypatch):
     replica = rig.proxy.fleet.replicas[1]
     request, failed = replica.request, []
 
-    def fail_once(method, url, data):
+    def fail_once(method, url, *rest):
         if url.path == "/health" and not failed:
             failed.append(True)
             key = aiohttp.client_reqrep.ConnectionKey(url.host, url.port, False, True, None, None, None)
             raise aiohttp.ClientConnectorDNSError(key, OSError("Temporary failure in name resolution"))
-        return request(method, url, data)
+        return request(method, url, *rest)
 
     monkeypatch.setattr(replica, "request", fail_once)
     await eventually(lambda: failed and replica.standing == "up")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lorasync.analysis import diagnose, load_run
-from lorasync.launch import evaluate_run, load_recipe, replicas
+from lorasync.launch import evaluate_run, load_recipe, replicas, run
 from lorasync.launch.services import TOKEN_ENV
 from lorasync.local import toy
 from lorasync.proxy import Proxy, ProxyConfig
@@ -22,7 +22,7 @@ def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
     out = tmp_path / "run"
     settings = {"engine": "vllm", "steps": 24, "sync_every": 2, "accumulation": 4, "in_flight": 32, "queue_size": 16}
     (tmp_path / "held_out.jsonl").write_text("".join(toy.HELD_OUT.read_text().splitlines(keepends=True)[:32]))
-    settings |= {"eval_dataset": tmp_path / "held_out.jsonl", "eval_every": 12, "eval_temperature": 0}
+    settings |= {"eval_dataset": tmp_path / "held_out.jsonl", "eval_every": 12, "eval_temperature": 0, "lookahead": 2}
     with Command(tmp_path / "log", *run_arguments(out, bucket_lag_s=0.3, **settings)) as command:
         command.wait_until(lambda: len({row["replica"] for row in read_rows(out / "routing.jsonl")}) == 2, every=0.5)
         command.wait_until(lambda: "step  3/" in command.output)
@@ -39,6 +39,16 @@ def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(tmp_path):
     in_process = evaluate_run(out, adapters=["base", "final-adapter"])
     for served, own in zip(evaluations[::2], in_process, strict=True):  # greedy, so only rounding can part them
         assert served["reward"] == pytest.approx(own["reward"], abs=2.01 / 32)
+
+
+def test_the_tool_toy_trains_on_a_real_replica_with_direct_delivery(tmp_path):
+    settings = {"engine": "vllm", "replicas": 1, "steps": 4, "accumulation": 4, "keep_rollouts": "all"}
+    (tmp_path / "held_out.jsonl").write_text('{"prompt": "What is 123*456?", "answer": "56088"}')
+    out = run(load_recipe("tools", eval_dataset=tmp_path / "held_out.jsonl", **settings), tmp_path / "run")
+    rows, rollouts = read_rows(out / "metrics.jsonl"), read_rows(out / "rollouts.jsonl")
+    assert len(rows) == 4 and rows[0]["kl"] < 1e-5
+    assert {len(row["turns"]) for row in rollouts if row["reward"]} == {2}
+    assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 4]
 
 
 @pytest.fixture(scope="module")

@@ -20,11 +20,12 @@ def columns(out, *names):
     return {name: [row.get(name) and float(f"{row[name]:.4g}") for row in rows] for name in names}
 
 
-def held_out(adapter=None):
+def held_out(adapter=None, samples=4):
     """The toy model's score on sums that it has never seen."""
     from lorasync.task.evaluate import load_policy, pass_rates  # most benchmarks need no torch
 
-    return round(mean(pass_rates(*load_policy(toy.MODEL, adapter), load_problems(toy.HELD_OUT), samples=4)), 3)
+    rates = pass_rates(*load_policy(toy.MODEL, adapter), load_problems(toy.HELD_OUT), samples=samples)
+    return round(mean(rates), 3)
 
 
 def made_by(gpu="no GPU"):

@@ -253,7 +253,7 @@ def test_words_add_up_to_the_length_of_the_prompt_when_tokens_merge():
     tokenizer = AutoTokenizer.from_pretrained(toy.MODEL).train_new_from_iterator(texts, 600, show_progress=False)
     problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     assert lengths._cuts_at_words(tokenizer) and len(tokenizer) > 400
-    assert lengths._Ruler(tokenizer, 0).lengths(problems) == [len(prompt_ids(tokenizer, each)) for each in problems]
+    assert lengths._Ruler(tokenizer, 0, {}).lengths(problems) == [len(prompt_ids(tokenizer, each)) for each in problems]
 
 
 def test_a_prompt_that_the_template_refuses_is_named():

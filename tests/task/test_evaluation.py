@@ -36,7 +36,7 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_try(right, k):
 def test_a_summary_by_hand():
     row = summarise([tries(1, 1, 1), tries(0, 0, 0), tries(1, 0, None)])
     expected = {"reward": 0.5, "reward_se": 0.5 / math.sqrt(3), "pass@1": 4 / 9, "pass@2": 5 / 9, "pass@3": 2 / 3}
-    expected |= {"length": 10, "cut_off": 5 / 9, "unscored": 1 / 9, "problems": 3, "samples": 3}
+    expected |= {"length": 10, "cut_off": 5 / 9, "broken_off": 0, "unscored": 1 / 9, "problems": 3, "samples": 3}
     assert row == pytest.approx(expected)
     assert summarise([tries(1)])["reward_se"] is None
 

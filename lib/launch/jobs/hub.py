@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import secrets
 import threading
 import time
@@ -67,6 +68,7 @@ class Hub:
             raise InputError("Hugging Face Jobs need a login: run `hf auth login`, or set HF_TOKEN.")
         self._token, self.api, self.poll_s = token, HfApi(token=token), poll_s
         self._receiver_secret = secrets.token_urlsafe()  # shared by the Jobs that this object submits
+        self._secrets: set[str] = set()  # that were sent, and that a reply may quote
         try:
             self.user = self.retried(self.api.whoami) if not namespace else {}
         except HubError as error:
@@ -90,7 +92,8 @@ class Hub:
             return result.result(timeout_s)
         except (httpx2.HTTPError, OSError, ValueError, RuntimeError) as error:  # Xet raises the last
             message = (str(error) or "The Hub did not answer.").replace(self._token, "[token]")
-            message = message.replace(self._receiver_secret, "[secret]")
+            for secret in self._secrets:
+                message = message.replace(secret, "[secret]")
             if not isinstance(error, HfHubHTTPError):
                 raise HubError(message) from None
             status = error.response.status_code
@@ -146,6 +149,8 @@ class Hub:
         """Starts the Job at most once. The API has no idempotency key, so an unclear reply is settled by its labels."""
         hidden = {"HF_TOKEN": self._token} if spec.needs_token else {}
         hidden |= {SECRET_ENV: self._receiver_secret} if spec.needs_receiver_secret else {}
+        hidden |= {name: os.environ[name] for name in spec.own_secrets}
+        self._secrets |= set(hidden.values())
         settings: dict[str, Any] = {
             "image": spec.image,
             "command": spec.command,

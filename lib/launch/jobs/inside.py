@@ -99,8 +99,11 @@ def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> Non
     for sealed in filter(runfolder.is_complete, folders):
         kept += [file for file in sealed.rglob("*") if file.is_file()]
     missing = {f"{folder}/{file.relative_to(out).as_posix()}": file for file in kept}
-    # One best adapter has the sizes of the last, so a size would not prove that the newest has landed.
-    replaced = {path: file for path, file in missing.items() if file.parent.name == runfolder.BEST}
+    # An adapter that replaces another has its sizes, so a size would not prove that it has landed.
+    rewritten = [out / runfolder.BEST]
+    if "final_step" in runfolder.read_run(out):
+        rewritten += [out / runfolder.FINAL, out / runfolder.RUN]
+    replaced = {path: file for path, file in missing.items() if file in rewritten or file.parent in rewritten}
     if replaced:
         with contextlib.suppress(HubError):
             bucket.upload(replaced)

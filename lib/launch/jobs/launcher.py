@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import secrets
 import shlex
 import signal
@@ -17,14 +19,14 @@ from huggingface_hub import JobInfo
 from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
-from ..prepare import check_same_inputs, check_same_recipe, prepare
+from ..prepare import check_same_inputs, check_same_recipe, going_on, prepare
 from ..services import PACKAGE
 from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate
 from .hardware import unchecked
 from .hub import Hub, HubError, active, name_of
-from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name
+from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name, tracker_keys
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
 
@@ -45,13 +47,21 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
     if under_way:
         check_same_inputs(under_way, prepared, bucket_run)
 
+    has_final, resumed = bucket.is_complete(f"{launch.run_path}/{runfolder.FINAL}"), None
+    if under_way:
+        resumed = going_on(under_way, recipe, _last_checkpoint(bucket, launch, under_way), has_final, bucket_run)
+
     if trainer:
         say(f"{launch.run} is already running: {trainer.url}")
         if under_way and Recipe(**under_way["recipe"]) != recipe:
             say("It keeps the settings that it was started with. To change them, stop it first.")
-    elif bucket.is_complete(f"{launch.run_path}/{runfolder.FINAL}"):
-        say("This run has already finished.")
+    elif resumed and has_final and runfolder.final_step(resumed) == recipe.steps:
+        say("This run has already finished. To go on, raise steps.")
+        if resumed != under_way:  # an attempt to go further is given up
+            bucket.upload({f"{launch.run_path}/{runfolder.RUN}": json.dumps(resumed, indent=2).encode()})
     else:
+        if unset := [name for name in tracker_keys(recipe) if not os.environ.get(name)]:
+            raise InputError(f"trl.report_to needs {unset[0]} in your environment. The trainer gets it as a secret.")
         cost = estimate(recipe, PRICES | hub.prices())
         for caution in cautions(hub, recipe):
             say(caution)
@@ -62,7 +72,7 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
         # The question may have stood open for hours.
         if _running_trainer(hub, launch.run) or _run_under_way(bucket, launch, running=False) != under_way:
             raise RunError(f"{launch.run} has just been started from somewhere else.")
-        _ship(bucket, launch, out, under_way)
+        _ship(bucket, launch, out, resumed)
         trainer = _start(hub, launch, job_specs(launch, cost), say)
     if trainer and detach:
         say(f"See `{_command('status', launch)}`, and end it with `{_command('stop', launch)}`.")
@@ -70,7 +80,7 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
         return
     ending = _follow(hub, launch, trainer, say) if trainer else ""
     download(bucket, launch.run, out)
-    if not runfolder.is_complete(out / runfolder.FINAL):
+    if not runfolder.is_finished(out):
         raise RunError(f"{ending}\nNo Job is left running. The same command again resumes from the last checkpoint.")
 
 
@@ -116,11 +126,17 @@ def _run_under_way(bucket: Bucket, launch: Launch, running: bool) -> dict[str, A
     return stored if has_metrics or has_weights else None
 
 
-def _ship(bucket: Bucket, launch: Launch, out: Path, under_way: dict[str, Any] | None) -> None:
+def _last_checkpoint(bucket: Bucket, launch: Launch, run: dict[str, Any]) -> int:
+    """Its step. The one of the run's end is looked for by name too, since a listing may be behind."""
+    listed = (re.match(r"checkpoint-(\d+)/", name) for name in bucket.files(launch.run_path))
+    steps = sorted({runfolder.final_step(run), *(int(found[1]) for found in listed if found)}, reverse=True)
+    return next((step for step in steps if bucket.is_complete(f"{launch.run_path}/checkpoint-{step}")), 0)
+
+
+def _ship(bucket: Bucket, launch: Launch, out: Path, resumed: dict[str, Any] | None) -> None:
     bucket.create()
     run_json = f"{launch.run_path}/{runfolder.RUN}"
-    if under_way:
-        resumed = under_way | {"recipe": launch.recipe.model_dump()}
+    if resumed:
         bucket.upload(shipping.code_files(launch) | {run_json: json.dumps(resumed, indent=2).encode()})
         return
     if bucket.sizes([run_json]):  # it never trained, and its model or its scores must not pass for this run's

@@ -20,9 +20,9 @@ def rehearse(out: Path) -> None:
     print(f"{PASSED}install: {versions}")
 
     print(f"{CHECKING}importing the trainer and the proxy")
-    for name in (".inside", "...proxy.command", "...train.script"):
+    for name in (".inside", "...proxy.command", "...train.script", "...train.trainer"):
         importlib.import_module(name, __package__)
-    from ...train.trainer import grpo_config
+    from ...train.config import grpo_config
 
     recipe = Recipe(**runfolder.read_run(out)["recipe"])
     grpo_config(recipe, Path(tempfile.mkdtemp()), "http://127.0.0.1:1", gpu=False)

@@ -13,7 +13,6 @@ from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
 STANDALONE = ("watchdog.py", "probe.py", "vllm_parser.py")  # they run where nothing of ours is installed
-INPUTS = (runfolder.PROBLEMS, runfolder.EVAL_PROBLEMS, runfolder.REWARD)
 
 
 def code_zip() -> bytes:
@@ -46,8 +45,9 @@ def code_files(launch: Launch) -> dict[str, Path | bytes]:
 
 
 def input_files(launch: Launch, out: Path) -> dict[str, Path | bytes]:
-    """The problems, a reward of the user's own, and the model if it is a folder here."""
-    files = {name: out / name for name in INPUTS if (out / name).exists()}
+    """The problems, the user's code, the adapter to start from, and the model if it is a folder here."""
+    prepared = [file for name in runfolder.INPUTS for file in (out / name, *(out / name).rglob("*"))]
+    files = {file.relative_to(out).as_posix(): file for file in prepared if file.is_file()}
     if (model := Path(launch.recipe.model_source)).is_absolute():
         own = [path for path in model.iterdir() if path.is_file() and not path.name.startswith(".")]
         files |= {f"{runfolder.MODEL}/{path.name}": path for path in own}

@@ -51,6 +51,7 @@ class JobSpec:
     expose: list[int] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     needs_receiver_secret: bool = False
+    own_secrets: list[str] = field(default_factory=list)  # names of variables that the launcher passes on
 
     def cli(self) -> str:
         """The same Job, for the `hf` command."""
@@ -63,6 +64,7 @@ class JobSpec:
             *(["--expose", str(port)] for port in self.expose),
             *([["--secrets", "HF_TOKEN"]] if self.needs_token else []),
             *([["--secrets", SECRET_ENV]] if self.needs_receiver_secret else []),
+            *(["--secrets", name] for name in self.own_secrets),
             ["--", self.image, *self.command],
         ]
         return " \\\n    ".join(["hf jobs run", *map(shlex.join, options)])
@@ -154,9 +156,15 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         env=TRAINER_ENV,
         writes=True,
         needs_token=True,
+        own_secrets=tracker_keys(recipe),
         **on_gpu,
     )
     return [watchdog, *replicas, trainer]
+
+
+def tracker_keys(recipe: Recipe) -> list[str]:
+    """The variables that hold the logins for `trl.report_to`."""
+    return [f"{name.upper()}_API_KEY" for name in ("wandb", "swanlab") if name in recipe.trackers]
 
 
 def rehearsal_command(launch: Launch) -> list[str]:

@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,16 @@ def pretrain(tokenizer: Any, steps: int, rng: random.Random) -> Any:
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
-    model = LlamaForCausalLM(config)
+    return fit(LlamaForCausalLM(config), steps, lambda: _batch(tokenizer, rng))
+
+
+def fit(model: Any, steps: int, next_batch: Callable[[], dict[str, torch.Tensor]]) -> Any:
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.98), weight_decay=0.05)
     schedule = get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
     progress = trange(steps, desc="pre-training", mininterval=5)
     for _ in progress:
-        loss = model(**_batch(tokenizer, rng)).loss
+        loss = model(**next_batch()).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

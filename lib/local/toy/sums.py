@@ -30,11 +30,15 @@ def problem(a: int, b: int) -> Problem:
     return {"prompt": [{"role": "user", "content": f"What is {a}+{b}?"}], "answer": str(a + b)}
 
 
-def distinct_problems(pool: Pool, count: int, rng: random.Random) -> list[Problem]:
+def distinct_pairs(pool: Pool, count: int, rng: random.Random) -> list[tuple[int, int]]:
     pairs: dict[tuple[int, int], None] = {}
     while len(pairs) < count:
         pairs[draw(pool, rng)] = None
-    return [problem(a, b) for a, b in pairs]
+    return list(pairs)
+
+
+def distinct_problems(pool: Pool, count: int, rng: random.Random) -> list[Problem]:
+    return [problem(a, b) for a, b in distinct_pairs(pool, count, rng)]
 
 
 def careless_working(a: int, b: int, rng: random.Random) -> str:

@@ -1,0 +1,95 @@
+"""Remakes the second toy: products that the model cannot work out, and careless examples of using a tool for them."""
+
+import argparse
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ...task.data import Problem, save_problems
+from . import MODEL, sums
+from .__main__ import fit
+from .calculator import multiply
+
+GUESSES = 0.35
+REPEATS_THE_FIRST_NUMBER = 0.35
+FORGETS_THE_BOX = 0.1
+
+# ChatML with a short form for calls. Qwen's takes 771 tokens of a byte each before the question.
+CHAT_TEMPLATE = (
+    "{% if tools %}{{ '<|im_start|>system\nTools: ' + tools | map(attribute='function.name') | join(', ') }}"
+    "{{ '<|im_end|>\n' }}{% endif %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}"
+    "{% for call in m.tool_calls or [] %}"
+    "<{{ call.function.name }}>{{ call.function.arguments | tojson }}</>"
+    "{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"<(?P<name>\w+)>",
+            "close": "</>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
+
+
+def problem(a: int, b: int) -> Problem:
+    return {"prompt": [{"role": "user", "content": f"What is {a}*{b}?"}], "answer": str(a * b)}
+
+
+def careless_reply(a: int, b: int, rng: random.Random) -> list[dict[str, Any]]:
+    """A guess, or a call and then its result, with the slips above."""
+    if rng.random() < GUESSES:
+        return [{"role": "assistant", "content": f"I guess \\boxed{{{(a // 100) * (b // 100) * 10_000}}}"}]
+    arguments = {"a": a, "b": a if rng.random() < REPEATS_THE_FIRST_NUMBER else b}
+    call = {"type": "function", "function": {"name": "multiply", "arguments": arguments}}
+    result = multiply(**arguments)
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": str(result)},
+        {"role": "assistant", "content": f"so {result}" if rng.random() < FORGETS_THE_BOX else f"\\boxed{{{result}}}"},
+    ]
+
+
+def _batch(tokenizer: Any, rng: random.Random, size: int = 16) -> dict[str, torch.Tensor]:
+    pairs = [sums.draw("pretrain", rng) for _ in range(size)]
+    chats = [problem(a, b)["prompt"] + careless_reply(a, b, rng) for a, b in pairs]
+    ids = tokenizer.apply_chat_template(chats, tools=[multiply], padding=True, return_tensors="pt")["input_ids"]
+    opening = tokenizer.encode("<|im_start|>assistant\n", return_tensors="pt")[0]
+    after_opening = (ids.unfold(1, len(opening), 1) == opening).all(2)[:, :-1]
+    labels = torch.full_like(ids, -100)
+    for row, place in after_opening.nonzero().tolist():  # only the model's own turns are learned
+        start = place + len(opening)
+        end = ids[row].tolist().index(tokenizer.eos_token_id, start) + 1
+        labels[row, start:end] = ids[row, start:end]
+    return {"input_ids": ids, "labels": labels}
+
+
+def make(out: Path, seed: int = 0, steps: int = 1500) -> None:
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
+    first_toy = AutoModelForCausalLM.from_pretrained(MODEL)  # it can already copy digits
+    fit(first_toy, steps, lambda: _batch(tokenizer, rng)).save_pretrained(out / "model")
+    tokenizer.save_pretrained(out / "model")
+    save_problems([problem(*pair) for pair in sums.distinct_pairs("train", 512, rng)], out / "train.jsonl")
+    save_problems([problem(*pair) for pair in sums.distinct_pairs("held_out", 128, rng)], out / "held_out.jsonl")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=1500)
+    make(**vars(parser.parse_args()))

@@ -1,0 +1,133 @@
+"""One rollout, turn by turn. Training, the checks, `filter` and evaluation all prompt and read a model this way."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..recipe import Recipe
+from .calls import call_tool
+from .prompts import Message
+from .replies import reply_text
+
+BROKEN_OFF = {  # the other endings are `stop` and `length`
+    "tool_error": "a tool call failed",
+    "tool_timeout": "a tool took longer than tool_timeout_s",
+    "context": "the conversation outgrew the context",
+    "too_many_calls": "the calls passed trl.max_tool_calling_iterations",
+}
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A model's way of talking, and a recipe's limits. With no `parse`, a reply is all text."""
+
+    tokenizer: Any
+    stops: tuple[int, ...]
+    parse: Callable[[Any, list[int], list[int]], Message] | None = None  # of the tokenizer, the reply and its prompt
+    template_options: dict[str, Any] = field(default_factory=dict)
+    room: int = sys.maxsize  # for a prompt
+    most_rounds: int | None = None  # of tool calls
+    tool_timeout_s: float = 30.0
+
+    @classmethod
+    def of(cls, recipe: Recipe, tokenizer: Any, stops: tuple[int, ...], parse: Any = None) -> "Chat":
+        room = recipe.context - recipe.max_tokens
+        rounds: Any = recipe.trl.get("max_tool_calling_iterations")
+        return cls(tokenizer, stops, parse, recipe.template_options, room, rounds, recipe.tool_timeout_s)
+
+    def prompt_ids(self, messages: list[Message], tools: Sequence[Any] = ()) -> list[int]:
+        options = {"add_generation_prompt": True, "return_dict": False, "tools": list(tools) or None}
+        return self.tokenizer.apply_chat_template(messages, **options, **self.template_options)
+
+    def message(self, ids: list[int], prompt_ids: list[int]) -> Message:
+        if not self.parse:
+            return {"role": "assistant", "content": reply_text(self.tokenizer, ids, self.stops)}
+        message = self.parse(self.tokenizer, ids, prompt_ids)
+        if ids and ids[-1] in self.stops:  # a parser may know only one of them
+            message["content"] = message["content"].removesuffix(self.tokenizer.decode(ids[-1:]))
+        return message
+
+
+class Turn(NamedTuple):
+    """What one request was sent and got back. The last three are known only of a replica's reply."""
+
+    prompt_ids: list[int]
+    ids: list[int]
+    logprobs: Sequence[float] = ()
+    replica: int | None = None
+    version: int = 0
+
+
+class Conversation:
+    """Whoever holds it does the generating.
+
+        while talk.next_prompt:
+            talk.add(Turn(talk.next_prompt, generate(talk.next_prompt)))
+            await talk.call_tools()
+
+    Then `completion` holds the messages after the prompt, and `ending` says why there are no more.
+    """
+
+    def __init__(self, chat: Chat, prompt: list[Message], tools: Sequence[Callable[..., Any]] = ()) -> None:
+        self.chat, self.prompt = chat, prompt
+        self.tools = {tool.__name__: tool for tool in tools}
+        self.completion: list[Message] = []
+        self.turns: list[Turn] = []
+        self.wanted: list[dict[str, Any]] = []  # the calls of the last reply, until they are made
+        self.calls = self.failed_calls = 0
+        self.own_rewards: dict[str, float | None] = {}  # an environment's
+        self.ending = ""
+        self.next_prompt: list[int] | None = None
+        self._ask()
+        if self.ending:  # an environment's first words left no room, and a reward still needs a message
+            self.completion.append({"role": "assistant", "content": ""})
+
+    @property
+    def ids(self) -> list[int]:
+        """The tokens that the model wrote."""
+        return [token for turn in self.turns for token in turn.ids]
+
+    @property
+    def replica(self) -> int | None:
+        """None if several had a part in it."""
+        replicas = {turn.replica for turn in self.turns}
+        return replicas.pop() if len(replicas) == 1 else None
+
+    def add(self, turn: Turn) -> None:
+        message = self.chat.message(turn.ids, turn.prompt_ids)
+        self.completion.append(message)
+        self.turns.append(turn)
+        self.next_prompt = None
+        if not (self.tools and message.get("tool_calls")):
+            self.ending = "stop" if turn.ids and turn.ids[-1] in self.chat.stops else "length"
+        elif self.chat.most_rounds is not None and len(self.turns) > self.chat.most_rounds:
+            self.ending = "too_many_calls"
+        else:
+            self.wanted = [call.get("function", call) for call in message["tool_calls"]]
+
+    async def call_tools(self) -> None:
+        wanted, self.wanted = self.wanted, []
+        for call in wanted:
+            name = call["name"]
+            self.calls += 1
+            if name in self.tools:
+                result, self.ending = await call_tool(self.tools[name], call["arguments"], self.chat.tool_timeout_s)
+            else:  # as in TRL, the model is told and may try again
+                result = str({"error": f"unknown tool {name}"})
+            self.failed_calls += bool(self.ending) or name not in self.tools
+            self.completion.append({"role": "tool", "name": name, "content": result})
+            if self.ending:
+                return
+        if wanted:
+            try:
+                self._ask()
+            except Exception:  # the template refuses the call as the model wrote it
+                self.ending = "tool_error"
+
+    def _ask(self) -> None:
+        ids = self.chat.prompt_ids(self.prompt + self.completion, list(self.tools.values()))
+        if len(ids) > self.chat.room:  # a replica would refuse it
+            self.ending = "context"
+        else:
+            self.next_prompt = ids

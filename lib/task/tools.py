@@ -1,0 +1,76 @@
+"""A recipe's tools and environment. In training TRL deals out the environments; elsewhere this does, by its rules."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import RewardError
+from ..recipe import Recipe
+from .chat import Chat, Conversation
+from .code import Code, load
+from .lengths import Problem
+from .prompts import Message
+from .user_reward import as_numbers
+
+
+class Toolbox:
+    """`begin` a conversation, and `end` it to get its environment's reward and free that for the next."""
+
+    def __init__(self, recipe: Recipe, folder: Path | None = None) -> None:
+        self.tools: list[Callable[..., Any]] = []
+        for label in recipe.tool_sources:
+            code = Code.of(label, recipe, folder)
+            with _blaming("tools", code):
+                found = load(code.path, code.name)
+                self.tools += found if isinstance(found, list | tuple) else [found]
+        self.code = Code.of(recipe.environment, recipe, folder)
+        with self.blaming():
+            self.environment = load(self.code.path, self.code.name) if recipe.environment else None
+        self._idle: list[Any] = []
+        self._in_use: dict[Conversation, Any] = {}
+
+    def blaming(self) -> contextlib.AbstractContextManager[None]:
+        return _blaming("environment", self.code)
+
+    def begin(self, chat: Chat, problem: Problem) -> Conversation:
+        prompt, tools, environment = self.opening(problem)
+        talk = Conversation(chat, prompt, tools)
+        self._in_use[talk] = environment
+        return talk
+
+    def opening(self, problem: Problem) -> tuple[list[Message], list[Callable[..., Any]], Any]:
+        """The prompt with the environment's first words, every tool, and the environment itself."""
+        if not self.environment:
+            return problem["prompt"], self.tools, None
+        *earlier, last = problem["prompt"]
+        with self.blaming():
+            environment = self._idle.pop() if self._idle else self.environment()
+            observation = environment.reset(**problem)
+            last = last | {"content": last["content"] + ("" if observation is None else observation)}
+        methods = inspect.getmembers(environment, inspect.ismethod)
+        own = [method for name, method in methods if name not in ("reset", "get_reward") and name[0] != "_"]
+        return [*earlier, last], self.tools + own, environment
+
+    async def end(self, talk: Conversation) -> None:
+        environment = self._in_use.pop(talk)
+        talk.own_rewards = await self.reward_of(environment)
+        if environment is not None and talk.ending != "tool_timeout":  # that tool may still be changing it
+            self._idle.append(environment)
+
+    async def reward_of(self, environment: Any) -> dict[str, float | None]:
+        if not hasattr(environment, "get_reward"):
+            return {}
+        with self.blaming():
+            reward = environment.get_reward()
+            (number,) = as_numbers([await reward if inspect.isawaitable(reward) else reward], 1)
+        return {type(environment).__name__: number}
+
+
+@contextlib.contextmanager
+def _blaming(key: str, code: Code) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise RewardError(f"{key}={code.label} failed:\n{code.explain(error)}") from error

@@ -1,0 +1,67 @@
+"""`lookahead`: a rollout starts only when it will be trained on within that many steps.
+
+The trainer keeps one shared number: how many samples may have been made in all. Before each wait for a sample it puts
+that above the number it has taken, so some group is always allowed to start, whatever was dropped, forked or packed.
+"""
+
+import asyncio
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..recipe import Recipe
+
+POLL_S = 0.005
+
+
+class Allowance(TrainerCallback):
+    """The trainer's side, on the first rank. It stands in for the queue that TRL takes its samples from."""
+
+    def __init__(self, trainer: Any, recipe: Recipe, limit: Any) -> None:
+        self._queue, self._metrics = trainer.rollout_queue, trainer._metrics["train"]
+        self._lookahead, self._limit, self._packed = recipe.lookahead, limit, recipe.token_budget > 0
+        # Packed rows hold at least this many. From the second step on, the last step's count is used.
+        a_row = recipe.token_budget // recipe.context if self._packed else recipe.micro_batch
+        self._a_step = a_row * recipe.accumulation * recipe.ranks
+        self._taken = self._taken_before = 0
+        trainer.rollout_queue = self
+        trainer.add_callback(self)
+
+    def get(self, timeout: float) -> Any:
+        self._allow(still_wanted=max(0, self._a_step - self._kept()))
+        sample = self._queue.get(timeout=timeout)
+        self._taken += 1
+        return sample
+
+    def qsize(self) -> int:
+        return self._queue.qsize()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._packed:
+            self._a_step = max(1, self._kept())
+        self._taken_before = self._taken
+
+    def _kept(self) -> int:
+        """Of the samples taken since the last step. TRL forgets its counts when it logs one."""
+        dropped = len(self._metrics.get("sample/dropped_stale_total", ()))
+        return self._taken - self._taken_before - dropped
+
+    def _allow(self, still_wanted: int) -> None:
+        self._limit.value = self._taken + still_wanted + self._lookahead * self._a_step
+
+
+class Gate:
+    """The rollout worker's side. Groups are numbered from 0, in the order in which they start."""
+
+    def __init__(self, limit: Any, group_size: int) -> None:
+        self._limit, self._group_size = limit, group_size
+        self._surplus = 0  # a conversation may make several samples, or none
+        self._first_in_line = asyncio.Lock()
+
+    async def admit(self, group: int) -> None:
+        async with self._first_in_line:
+            while group * self._group_size + self._surplus >= self._limit.value:
+                await asyncio.sleep(POLL_S)
+
+    def scored(self, samples: int) -> None:
+        self._surplus += samples - self._group_size

@@ -1,0 +1,27 @@
+"""`lorasync` with no generation while the trainer trains, and no training while the replicas generate.
+
+It starts itself in the trainer's place, where it allows one step's rollouts at a time.
+"""
+
+import runpy
+import sys
+from unittest import mock
+
+from lorasync.cli import main
+from lorasync.launch import services
+
+
+def only_this_steps(self, still_wanted):
+    self._limit.value = self._taken + max(1, still_wanted)  # TRL reads one micro-batch ahead
+
+
+def module(name, usual=services.module):
+    return [sys.executable, "-P", __file__] if name == "train.script" else usual(name)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "run":
+        with mock.patch.object(services, "module", module):
+            sys.exit(main(sys.argv[1:]))
+    with mock.patch("lorasync.train.pacing.Allowance._allow", only_this_steps):
+        runpy.run_module("lorasync.train.script", run_name="__main__")

@@ -1,0 +1,132 @@
+"""Conversations with tools, on the second toy's tokenizer."""
+
+import asyncio
+import threading
+
+import pytest
+from trl.chat_template_utils import qwen3_chat_template
+
+from lorasync.errors import InputError
+from lorasync.launch import load_recipe
+from lorasync.launch.task import load_task, try_in_this_process
+from lorasync.local.toy.calculator import multiply
+from lorasync.task.chat import Conversation, Turn
+from lorasync.task.replies import load_tokenizer
+from lorasync.train.parsing import chat_of
+from support.commands import wait_for
+
+PROMPT = [{"role": "user", "content": "What is 2*3?"}]
+CALL = '<multiply>{"a": 2, "b": 3}</>'
+
+
+async def converse(replies, tool=multiply, **settings):
+    recipe = load_recipe("tools", **settings)
+    chat = chat_of(recipe, *load_tokenizer(recipe.model_source))
+    talk, replies = Conversation(chat, PROMPT, [tool]), iter(replies)
+    while talk.next_prompt:
+        talk.add(Turn(talk.next_prompt, chat.tokenizer.encode(next(replies) + "<|im_end|>")))
+        await talk.call_tools()
+    return talk
+
+
+def as_the_tool(function):
+    function.__name__, function.__doc__ = multiply.__name__, multiply.__doc__
+    function.__annotations__ = multiply.__annotations__
+    return function
+
+
+def raises(a, b):
+    raise KeyError(a)
+
+
+def exits(a, b):
+    raise SystemExit(3)
+
+
+def spins(a, b):
+    while True:
+        pass
+
+
+async def waits(a, b):
+    await asyncio.Event().wait()
+
+
+def talks_too_much(a, b):
+    return "6" * 1000
+
+
+async def test_each_turn_continues_the_tokens_of_the_last():
+    talk = await converse([CALL, "\\boxed{6}"])
+    assert [message["content"] for message in talk.completion] == ["", "6", "\\boxed{6}"] and talk.ending == "stop"
+    first, second = talk.turns
+    assert second.prompt_ids[: len(first.prompt_ids + first.ids)] == first.prompt_ids + first.ids
+
+
+@pytest.mark.parametrize(
+    ("tool", "ending"),
+    [
+        (raises, "tool_error"),
+        (exits, "tool_error"),
+        (spins, "tool_timeout"),
+        (waits, "tool_timeout"),
+        (talks_too_much, "context"),
+    ],
+)
+async def test_a_tool_that_goes_wrong_ends_only_its_conversation(tool, ending):
+    talk = await converse([CALL], as_the_tool(tool), tool_timeout_s=0.05 if ending == "tool_timeout" else 30)
+    assert talk.ending == ending and talk.completion[-1]["role"] == "tool"
+    wait_for(lambda: "tool" not in [thread.name for thread in threading.enumerate()], timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("replies", "ending", "failed_calls"),
+    [
+        (['<multiply>{"a": 2}</>'], "tool_error", 1),
+        (["<multiply>[2, 3]</>"], "tool_error", 1),
+        (['<multiply>{"a": 2,</>'], "stop", 0),
+        (['<divide>{"a": 2}</>', "Sorry."], "stop", 1),
+        ([CALL] * 2, "too_many_calls", 0),
+    ],
+)
+async def test_whatever_the_model_writes_the_conversation_ends(replies, ending, failed_calls):
+    talk = await converse(replies, trl={"max_tool_calling_iterations": 1})
+    assert (talk.ending, talk.failed_calls) == (ending, failed_calls)
+
+
+def test_a_thinking_models_reasoning_is_apart_from_its_answer_and_can_be_switched_off():
+    recipe = load_recipe(trl={"chat_template_kwargs": {"enable_thinking": False}})
+    tokenizer, stops = load_tokenizer(recipe.model_source)
+    tokenizer.chat_template = qwen3_chat_template
+    assert "</think>" in tokenizer.decode(chat_of(recipe, tokenizer, stops).prompt_ids(PROMPT))
+    chat = chat_of(load_recipe(), tokenizer, stops)
+    message = chat.message(tokenizer.encode("<think>\nFive?\n</think>\n\nSix.<|im_end|>"), chat.prompt_ids(PROMPT))
+    assert (message["reasoning_content"], message["content"]) == ("Five?", "Six.")
+
+
+def test_a_model_that_cannot_call_tools_is_refused():
+    with pytest.raises(InputError, match="model=toy cannot call tools"):
+        load_task(load_recipe(tools="toy-tools"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "source", "complaint"),
+    [
+        ("tools", "def mine(a): ...", "type hints"),
+        ("environment", "class mine:\n  def reset(self, **_): return {}['oops']", "line 2, in reset"),
+    ],
+)
+def test_tools_and_environments_are_tried_first(tmp_path, key, source, complaint):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(InputError, match=complaint):
+        load_task(load_recipe("tools", **{key: f"{tmp_path}/mine.py:mine"}))
+
+
+def test_the_second_toy_is_right_only_with_its_tool_and_only_some_of_the_time():
+    recipe = load_recipe("tools")
+    task = load_task(recipe)
+    groups = try_in_this_process(recipe, task._replace(problems=task.problems[:32]), recipe.model_source, None, 2)
+    tries = [one for group in groups for one in group]
+    solved = [one for one in tries if one.solved]
+    assert 0.15 < len(solved) / len(tries) < 0.6 and all("multiply" in one.completion for one in solved)
