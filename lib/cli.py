@@ -1,5 +1,6 @@
 """The `lorasync` command."""
 
+import gc
 import signal
 import sys
 
@@ -12,6 +13,7 @@ def main(argv: list[str] | None = None) -> int:
         from .proxy.command import main as proxy
 
         return proxy(argv[1:], prog="lorasync proxy")
+    gc.set_threshold(100_000)  # at the usual 700, collecting takes a third of the time to import transformers
     from .launch.commands import parser
 
     args = parser().parse_args(argv)

@@ -93,9 +93,10 @@ _SMOKE = _RUN5 | {
 
 # The laptop's task, batch and learning rate, on rollouts that are a step or two old.
 _FRESH: dict[str, Any] = {"transport": "direct", "sync": "background", "sync_every": 1, "lookahead": 1}
+_FRESH["replicas"] = 1  # a second one would take a laptop's core from the trainer
 
 _TOOLS = _FRESH | {"model": "toy-tools", "dataset": "toy-tools", "tools": ["toy-tools"], "steps": 40}
-_TOOLS |= {"eval_dataset": "toy", "eval_samples": 1}
+_TOOLS |= {"eval_dataset": "toy", "eval_samples": 1, "replicas": 2}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {},

@@ -1,10 +1,12 @@
 """`lookahead`: a rollout starts only when it will be trained on within that many steps.
 
-The trainer keeps one shared number: how many samples may have been made in all. Before each wait for a sample it puts
+The trainer shares a `limit`: how many samples may have been made in all. Before each wait for a sample it puts
 that above the number it has taken, so some group is always allowed to start, whatever was dropped, forked or packed.
 """
 
 import asyncio
+import time
+from collections.abc import Callable
 from typing import Any
 
 from transformers import TrainerCallback
@@ -12,14 +14,15 @@ from transformers import TrainerCallback
 from ..recipe import Recipe
 
 POLL_S = 0.005
+GRACE_S = 0.2  # for a version that is on its way, which makes the next rollouts a whole sync younger
 
 
 class Allowance(TrainerCallback):
     """The trainer's side, on the first rank. It stands in for the queue that TRL takes its samples from."""
 
-    def __init__(self, trainer: Any, recipe: Recipe, limit: Any) -> None:
-        self._queue, self._metrics = trainer.rollout_queue, trainer._metrics["train"]
-        self._lookahead, self._limit, self._packed = recipe.lookahead, limit, recipe.token_budget > 0
+    def __init__(self, trainer: Any, recipe: Recipe, pace: Any) -> None:
+        self._trainer, self._queue, self._metrics = trainer, trainer.rollout_queue, trainer._metrics["train"]
+        self._lookahead, self._pace, self._packed = recipe.lookahead, pace, recipe.token_budget > 0
         # Packed rows hold at least this many. From the second step on, the last step's count is used.
         a_row = recipe.token_budget // recipe.context if self._packed else recipe.micro_batch
         self._a_step = a_row * recipe.accumulation * recipe.ranks
@@ -28,6 +31,7 @@ class Allowance(TrainerCallback):
         trainer.add_callback(self)
 
     def get(self, timeout: float) -> Any:
+        self._pace.newest_version = self._trainer.model_version
         self._allow(still_wanted=max(0, self._a_step - self._kept()))
         sample = self._queue.get(timeout=timeout)
         self._taken += 1
@@ -47,21 +51,26 @@ class Allowance(TrainerCallback):
         return self._taken - self._taken_before - dropped
 
     def _allow(self, still_wanted: int) -> None:
-        self._limit.value = self._taken + still_wanted + self._lookahead * self._a_step
+        self._pace.limit = self._taken + still_wanted + self._lookahead * self._a_step
 
 
 class Gate:
     """The rollout worker's side. Groups are numbered from 0, in the order in which they start."""
 
-    def __init__(self, limit: Any, group_size: int) -> None:
-        self._limit, self._group_size = limit, group_size
+    def __init__(self, pace: Any, group_size: int, served_version: Callable[[], int]) -> None:
+        self._pace, self._group_size, self._served_version = pace, group_size, served_version
         self._surplus = 0  # a conversation may make several samples, or none
+        self._awaited_version = 0
         self._first_in_line = asyncio.Lock()
 
     async def admit(self, group: int) -> None:
         async with self._first_in_line:
-            while group * self._group_size + self._surplus >= self._limit.value:
+            while group * self._group_size + self._surplus >= self._pace.limit:
                 await asyncio.sleep(POLL_S)
+            if self._pace.newest_version > self._awaited_version:
+                self._awaited_version, deadline = self._pace.newest_version, time.monotonic() + GRACE_S
+                while self._served_version() < self._awaited_version and time.monotonic() < deadline:
+                    await asyncio.sleep(POLL_S)
 
     def scored(self, samples: int) -> None:
         self._surplus += samples - self._group_size

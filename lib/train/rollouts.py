@@ -72,14 +72,14 @@ class _Pool(list[Any]):
 class Loop(trl._AsyncRolloutLoop):
     """Runs in the worker's process, which is the only one of the trainer's to run the user's code."""
 
-    def __init__(self, *, out: Path, chat: Chat, scoring_since: Any, sample_limit: Any, **settings: Any) -> None:
+    def __init__(self, *, out: Path, chat: Chat, scoring_since: Any, pace: Any, **settings: Any) -> None:
         recipe = Recipe(**runfolder.read_run(out)["recipe"])
         self._toolbox = toolbox = Toolbox(recipe, out)
         super().__init__(**settings | {"tools": toolbox.tools, "environment_factory": toolbox.environment})
         self._pool = _Pool(self._environment_pool[None] if toolbox.environment else [])
         self._environment_pool: dict[None, _Pool] = {None: self._pool}
         self._chat, self._sampling, self._scoring_since = chat, recipe.sampling, scoring_since
-        self._gate = Gate(sample_limit, recipe.group_size) if recipe.lookahead else None
+        self._gate = Gate(pace, recipe.group_size, lambda: self.model_version) if recipe.lookahead else None
         self._first_group = settings["dataset_start_index"]
         self._grader_failures = self._generating = 0
         self._broken_off: Counter[str] = Counter()

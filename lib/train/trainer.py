@@ -86,7 +86,7 @@ def build_trainer(
     if recipe.init_adapter and not resume:
         set_peft_model_state_dict(trainer.model, load_file(out / runfolder.INIT / "adapter_model.safetensors"))
     if recipe.lookahead and worker:
-        Allowance(trainer, recipe, worker.ours["sample_limit"])
+        Allowance(trainer, recipe, worker.ours["pace"])
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(recording.Recorder(records / runfolder.METRICS, trainer, recipe.keep_checkpoints))
     ReplicaKl(trainer, TrainedSamples(trainer, records / runfolder.ROLLOUTS, recipe.keep_rollouts))

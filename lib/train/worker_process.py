@@ -4,6 +4,7 @@ TRL spawns it once the model is loaded, and then waits for it to import torch al
 nothing heavy. It spawns and never forks, which would not be safe on macOS.
 """
 
+import ctypes
 import multiprocessing
 import multiprocessing.queues
 from multiprocessing.connection import Connection
@@ -44,16 +45,22 @@ class CountingQueue(multiprocessing.queues.Queue):
             self._count.value += change
 
 
+class Pace(ctypes.Structure):
+    """What the trainer tells the worker, for `pacing.py`."""
+
+    _fields_ = (("limit", ctypes.c_int64), ("newest_version", ctypes.c_int64))
+
+
 class WorkerProcess:
     """Imports, and then waits for `begin`. Queues and locks can only be inherited, so all are made here.
 
     `shared` holds them under the names of TRL's `_child_main`. In `ours`, `scoring_since` is when the reward's
-    current call began, or 0, and `sample_limit` is the number that `pacing.py` describes.
+    current call began, or 0.
     """
 
     def __init__(self, queue_size: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self.ours = {"scoring_since": context.RawValue("d", 0.0), "sample_limit": context.RawValue("q", 0)}
+        self.ours = {"scoring_since": context.RawValue("d", 0.0), "pace": context.RawValue(Pace)}
         self.shared: dict[str, Any] = {
             "samples_queue": CountingQueue(queue_size, context),
             "model_version_value": context.Value("i", 0),

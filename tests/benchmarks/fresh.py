@@ -16,7 +16,7 @@ from support.commands import run_arguments
 from support.results import held_out, save
 
 GOAL, WINDOW, MOST_STEPS, CHECKPOINT_EVERY = 0.8, 10, 150, 5
-SLOW = {"token_time_s": 0.014}  # a step's rollouts then take about as long as its training
+SLOW = {"token_time_s": 0.010}  # a step's rollouts then take about as long as its training
 
 
 def synchronous(out, seed):
@@ -39,13 +39,13 @@ RACES = {  # each with its number of seeds
         },
     ),
     "slow": (
-        5,
+        3,
         {
             "taking turns": kit("fresh", [ROOT / "tests/support/taking_turns.py"], sync="overlap", **SLOW),
             "fresh": kit("fresh", **SLOW),
         },
     ),
-    "age": (3, {f"lookahead={n}": kit("fresh", lookahead=n, max_staleness=24, queue_size=512) for n in (3, 6, 12)}),
+    "age": (3, {f"lookahead={n}": kit("fresh", lookahead=n, max_staleness=24, queue_size=512) for n in (4, 16)}),
 }
 
 

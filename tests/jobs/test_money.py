@@ -65,6 +65,17 @@ def test_nothing_starts_without_a_confirmation(hub, launch):
     assert not hub.jobs and not hub.buckets
 
 
+def test_a_trackers_key_is_asked_for_and_goes_only_to_the_trainer_as_a_secret(hub, lorasync, tmp_path):
+    settings = {"trl.report_to": "wandb", "pip_packages": "wandb"}
+    arguments = [*run_arguments(tmp_path / "run", TOY_ON_JOBS, **settings), "--yes", "--detach"]
+    hub.idle = {"trainer", "replica"}
+    without = lorasync(*arguments, env=hub.env | {"WANDB_API_KEY": ""})
+    assert without.finish() == 2 and "needs WANDB_API_KEY" in without.output and not hub.jobs
+    assert lorasync(*arguments, env=hub.env | {"WANDB_API_KEY": "my-key"}).finish() == 0
+    assert [job.request["secrets"].get("WANDB_API_KEY") for job in hub.jobs] == [None, None, "my-key"]
+    assert lorasync("stop", "run").finish() == 0
+
+
 @pytest.mark.parametrize(("answer", "jobs"), [("\n", []), ("y\n", ["watchdog"])])
 def test_a_terminal_is_asked(hub, tmp_path, answer, jobs):
     hub.on_submit["replica-0"] = "refuse"

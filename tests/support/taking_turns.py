@@ -12,7 +12,7 @@ from lorasync.launch import services
 
 
 def only_this_steps(self, still_wanted):
-    self._limit.value = self._taken + max(1, still_wanted)  # TRL reads one micro-batch ahead
+    self._pace.limit = self._taken + max(1, still_wanted)  # TRL reads one micro-batch ahead
 
 
 def module(name, usual=services.module):
