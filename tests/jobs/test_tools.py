@@ -56,6 +56,6 @@ def test_an_environment_whose_tool_fails_in_every_way_trains_on_jobs_and_goes_on
         assert {row["finish_reason"] for row in recorded} >= {"stop", *TROUBLES}
     for trouble in TROUBLES:
         assert sum(row.get(f"rollout/ended_by_{trouble}_total", 0) for row in metrics) > 0
-    assert all(row["reward"] == row["rewards"]["boxed"] + row["rewards"]["Desk"] for row in rollouts)
+    assert all(row["reward"] == row["rewards"]["BoxedReward"] + row["rewards"]["Desk"] for row in rollouts)
     assert {row["rewards"]["Desk"] for row in rollouts if row["finish_reason"] in TROUBLES} <= {0, 1 / 8}
     assert "a tool call failed" in write_report(out).text
