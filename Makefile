@@ -19,7 +19,7 @@ lab: .venv/installed
 
 # The notebooks run in a temporary folder, so the tree stays clean.
 test: lint
-	$(BIN)/pytest -m "not vllm" $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not vllm" -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -36,6 +36,7 @@ bench-env: .venv/installed $(VLLM)/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[notebooks,dev]'
+	$(BIN)/python -m compileall -q lib
 	touch $@
 
 # Real vLLM on a CPU (Linux on x86-64), with TRL 1.20.0 beside it. See docs/development.md.

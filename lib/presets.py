@@ -96,7 +96,7 @@ _FRESH: dict[str, Any] = {"transport": "direct", "sync": "background", "sync_eve
 _FRESH["replicas"] = 1  # a second one would take a laptop's core from the trainer
 
 _TOOLS = _FRESH | {"model": "toy-tools", "dataset": "toy-tools", "tools": ["toy-tools"], "steps": 40}
-_TOOLS |= {"eval_dataset": "toy", "eval_samples": 1, "replicas": 2}
+_TOOLS |= {"eval_dataset": "toy", "eval_samples": 1}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {},

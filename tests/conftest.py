@@ -23,6 +23,15 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For pytest-xdist: tests that share a server go to one worker, and the long ones start first."""
+    for item in items:
+        if {"server", "shared", "one_browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.stem == "test_notebooks"))
+
+
 @pytest.fixture
 async def rig(tmp_path):
     async with Rig(tmp_path) as rig:

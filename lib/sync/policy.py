@@ -73,16 +73,22 @@ async def _scores(replica: Replica, model: str) -> Scores:
 
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     noise = noise_floor(dtype)
+    apart = False
     for _ in range(TRIES):
-        measured = await _probe_once(replica, name, noise)
-        if not 0 < measured.gap <= noise:  # in between, the batches may merely have differed
+        measured = await _probe_once(replica, name, noise, apart)
+        apart = measured.doubtful and measured.gap > noise  # the base model got the adapter too
+        may_be_rounding = 0 < measured.gap <= noise
+        if not (apart or may_be_rounding):
             break
     return measured
 
 
-async def _probe_once(replica: Replica, name: str, noise: float) -> Probe:
-    # Sent together, the two tend to share a batch and so its rounding.
-    adapted, base = await asyncio.gather(_scores(replica, name), _scores(replica, replica.base_model))
+async def _probe_once(replica: Replica, name: str, noise: float, apart: bool) -> Probe:
+    models = (name, replica.base_model)
+    if apart:
+        adapted, base = [await _scores(replica, model) for model in models]
+    else:  # the two then tend to share a batch, and so its rounding
+        adapted, base = await asyncio.gather(*(_scores(replica, model) for model in models))
     idle_base = replica.idle_base or base
     from_idle = gap(adapted, idle_base)
     from_either = min(from_idle, gap(adapted, base))

@@ -29,7 +29,7 @@ class Recorder(TrainerCallback):
     """With the `trainer`, a checkpoint also records the right place in the data. `keep` is 0 to keep them all."""
 
     def __init__(self, metrics: Path, trainer: Any = None, keep: int = 0) -> None:
-        self._metrics, self._trainer, self._keep = metrics, trainer, keep
+        self._metrics, self._trainer, self._most_kept = metrics, trainer, keep
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         entry = state.log_history[-1]
@@ -52,7 +52,7 @@ class Recorder(TrainerCallback):
                 self._note_next_prompt(folder / "rollout_state.json")
             runfolder.seal(folder)
             # Not transformers' own limit, which would delete the last sealed checkpoint before this one is.
-            for old in runfolder.checkpoints(folder.parent)[: -self._keep] if self._keep else []:
+            for old in runfolder.checkpoints(folder.parent)[: -self._most_kept] if self._most_kept else []:
                 shutil.rmtree(old, ignore_errors=True)  # a mount's hiccup must not end the run
 
     def _note_next_prompt(self, file: Path) -> None:

@@ -15,7 +15,7 @@ from lorasync.runfolder import read_rows
 from support.results import save
 
 EVALUATING = {"eval_dataset": "toy", "eval_every": 20, "eval_samples": 1}
-SEEDS = range(3)
+SEEDS = range(2)
 
 
 def quiet(_):

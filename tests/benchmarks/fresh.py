@@ -45,7 +45,7 @@ RACES = {  # each with its number of seeds
             "fresh": kit("fresh", **SLOW),
         },
     ),
-    "age": (3, {f"lookahead={n}": kit("fresh", lookahead=n, max_staleness=24, queue_size=512) for n in (4, 16)}),
+    "age": (2, {f"lookahead={n}": kit("fresh", lookahead=n, max_staleness=24, queue_size=512) for n in (4, 16)}),
 }
 
 

@@ -331,5 +331,6 @@ async def test_a_delivery_in_pieces_takes_effect_and_is_removed_after_its_unload
 async def test_the_receiver_guards_its_route(server, secret, size, status):
     headers = {SECRET_HEADER: os.environ[SECRET_ENV]} if secret else {}
     url = f"{server.url}{ROUTE}/guarded?size={size}&offset=0"
-    async with aiohttp.request("PUT", url, data=io.BytesIO(bytes(size)), headers=headers) as reply:
+    # Kept alive, as the proxy's is. A connection that closes on an unread body may lose the reply.
+    async with aiohttp.ClientSession() as http, http.put(url, data=io.BytesIO(bytes(size)), headers=headers) as reply:
         assert reply.status == status

@@ -92,5 +92,7 @@ async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(
     async with Proxy(ProxyConfig(two_replicas.gateways, TOKEN_ENV, load_timeout_s=30)) as proxy:
         await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
         version = await proxy.broadcast.load("sabotaged", str(bucket / "adapter"))
-        assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"]
+        assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"], [
+            copy.probe for copy in version.copies.values()
+        ]
     two_replicas.inject(1)

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from lorasync.local.gateway import Fault
@@ -76,6 +78,24 @@ async def test_an_adapter_that_leaks_into_base_model_answers_raises_no_alarm(rig
     rig.replicas[0].leaks_into_base = 1.0
     await rig.load("v1", effect)
     assert [event["gap"] for event in rig.events("serving")] == [effect, effect]
+
+
+async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(rig, monkeypatch):
+    await rig.start()
+    scores, witness = policy._scores, rig.replicas[0]
+
+    async def leaking_while_the_adapter_runs(replica, model):
+        if replica.index or model != "v1":
+            return await scores(replica, model)
+        witness.leaks_into_base = 1.0
+        await asyncio.sleep(0.2)
+        witness.leaks_into_base = 0
+        return await scores(replica, model)
+
+    monkeypatch.setattr(policy, "_scores", leaking_while_the_adapter_runs)
+    rig.replicas[1].ignores_adapters = True
+    await rig.load("v1", 1.0)
+    await eventually(lambda: rig.serving("v1") == {0})
 
 
 async def test_rounding_over_the_floor_does_not_make_an_untrained_adapter_a_witness(rig):
