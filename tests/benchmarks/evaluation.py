@@ -1,21 +1,47 @@
-"""What evaluating every 20 steps adds to the steps' time, and whether its scores are PEFT's own. Linux only.
+"""What evaluating every 20 steps adds to the steps' time, and whether its scores are PEFT's own.
 
-The replica is held to the last core, so that it leaves the trainer's alone.
+A real replica competes with the trainer for this machine's cores. A simulated one stands for a replica elsewhere.
 """
 
+import argparse
+import asyncio
 import math
-import os
+import random
+import re
 import tempfile
 from pathlib import Path
 from statistics import mean
 
+from aiohttp import web
+from transformers import AutoTokenizer
+
 from lorasync.launch import evaluate_run, load_recipe, replicas, run
 from lorasync.launch.services import TOKEN_ENV
+from lorasync.local import toy
+from lorasync.local.toy.sums import careless_working
 from lorasync.runfolder import read_rows
+from support.fake_replica import FakeReplica, on_a_thread
 from support.results import save
 
 EVALUATING = {"eval_dataset": "toy", "eval_every": 20, "eval_samples": 1}
-SEEDS = range(2)
+REPLY_S = 0.3
+
+
+class Elsewhere(FakeReplica):
+    """Sleeps, and then answers with a line of the kind that the toy was taught from."""
+
+    def __init__(self):
+        super().__init__(model="toy", max_loras=8)
+        self.tokenizer, self.rng = AutoTokenizer.from_pretrained(toy.MODEL), random.Random(0)
+
+    async def complete(self, request, body):
+        terms = re.search(r"(\d+)\+(\d+)", self.tokenizer.decode(body["prompt"]))
+        text = careless_working(*map(int, terms.groups()), self.rng)
+        ids = [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
+        await asyncio.sleep(REPLY_S)
+        self.tokens += len(ids)
+        choice = {"token_ids": ids, "logprobs": {"token_logprobs": [-0.05] * len(ids)}, "finish_reason": "stop"}
+        return web.json_response({"model": body["model"], "choices": [choice]})
 
 
 def quiet(_):
@@ -25,6 +51,16 @@ def quiet(_):
 def steps_s(out, **settings):
     rows = read_rows(run(load_recipe(checkpoint_every=20, **settings), out, say=quiet) / "metrics.jsonl")
     return round(rows[-1]["time"] - rows[0]["time"], 2)
+
+
+def cost(folder, seeds, **fleet):
+    times = {"without": [], "with": []}
+    for seed in range(seeds):
+        times["without"].append(steps_s(folder / f"without-{seed}", seed=seed, **fleet))
+        times["with"].append(steps_s(folder / f"with-{seed}", seed=seed, **fleet, **EVALUATING))
+        assert len(read_rows(folder / f"with-{seed}/eval.jsonl")) == 4
+        print(times, flush=True)
+    return {"steps_s": times, "added_share": round(mean(times["with"]) / mean(times["without"]) - 1, 3)}
 
 
 def agreement(out, seed):
@@ -44,19 +80,20 @@ def agreement(out, seed):
     ]
 
 
+def real(folder, seeds=2):
+    with replicas(load_recipe(replicas=1, **EVALUATING), folder) as fleet:
+        figures = cost(folder, seeds, replica_urls=fleet.gateways, replica_token_env=TOKEN_ENV)
+    return figures | {"scores": [row for seed in range(seeds) for row in agreement(folder / f"with-{seed}", seed)]}
+
+
+def simulated(folder, seeds=3):
+    with on_a_thread(Elsewhere()) as replica:
+        return cost(folder, seeds, replica_urls=[replica.url], policy_check=False)
+
+
 if __name__ == "__main__":
-    cores = os.sched_getaffinity(0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("replica", choices=["real", "simulated"])
+    replica = parser.parse_args().replica
     with tempfile.TemporaryDirectory() as folder:
-        os.sched_setaffinity(0, {max(cores)})
-        with replicas(load_recipe(replicas=1, **EVALUATING), folder) as fleet:
-            os.sched_setaffinity(0, cores)
-            own = {"replica_urls": fleet.gateways, "replica_token_env": TOKEN_ENV}
-            times = {"without": [], "with": []}
-            for seed in SEEDS:
-                times["without"].append(steps_s(Path(folder, f"without-{seed}"), seed=seed, **own))
-                times["with"].append(steps_s(Path(folder, f"with-{seed}"), seed=seed, **own, **EVALUATING))
-                print(times, flush=True)
-        scores = [row for seed in SEEDS for row in agreement(Path(folder, f"with-{seed}"), seed)]
-    added = round(mean(times["with"]) / mean(times["without"]) - 1, 3)
-    print(added, *scores, sep="\n")
-    save("evaluation", {"steps_s": times, "added_share": added, "scores": scores})
+        save(f"evaluation-{replica}", {"real": real, "simulated": simulated}[replica](Path(folder)))
