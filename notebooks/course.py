@@ -14,6 +14,8 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import display
 
+from lorasync.imports import whole_imports
+
 
 def claim(holds: Any, that: str) -> None:
     """Check something that the text says. `that` completes "The text says that ...".
@@ -105,7 +107,8 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
     clock.start()
     ending = "stopped after"
     try:
-        yield tell
+        with whole_imports():
+            yield tell
         ending = "done in"
     finally:
         over.set()

@@ -18,6 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Tests run side by side. The threads of one torch then spin while they wait for each other, and take ten times as long.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Under nohup, commands would inherit an ignored SIGHUP, and could not be hung up on. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .. import runfolder
 from ..errors import InputError
+from ..imports import whole_imports
 from ..recipe import Recipe, suggestion
 from ..task.chat import Chat
 from ..task.data import Problem, load_problems, prompt_ids, save_problems, that_fit
@@ -30,6 +31,7 @@ class Task(NamedTuple):
     reward: Callable[..., Any]
 
 
+@whole_imports()
 def load_task(recipe: Recipe, say: Say = print) -> Task:
     problems = _read(recipe, say)
     tokenizer, stops = _tokenizer(recipe)
@@ -55,6 +57,7 @@ def load_task(recipe: Recipe, say: Say = print) -> Task:
     return Task(kept, len(problems) - len(kept), reward_of(recipe, stops))
 
 
+@whole_imports()
 def check_trl_settings(recipe: Recipe) -> None:
     if recipe.trl:
         from ..train.config import check_trl_table  # it imports torch
@@ -62,6 +65,7 @@ def check_trl_settings(recipe: Recipe) -> None:
         check_trl_table(recipe)
 
 
+@whole_imports()
 def try_in_this_process(recipe: Recipe, task: Task, model: str, adapter: Path | None, samples: int) -> list[list[Try]]:
     """Each problem's tries, with the template, sampling and tools that training has."""
     import torch

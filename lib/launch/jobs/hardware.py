@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...errors import InputError
+from ...imports import whole_imports
 from ...recipe import Recipe
 
 GB = 1e9
@@ -83,6 +84,7 @@ KNOWN_SIZES = {"Qwen/Qwen2.5-Math-1.5B": PUBLISHED_SIZE, "toy": ModelSize(357_31
 
 
 @functools.cache
+@whole_imports()
 def size_of(model: str) -> ModelSize | None:
     """None if the configuration is out of reach. The kit's own models need no network."""
     if model in KNOWN_SIZES:
