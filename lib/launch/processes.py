@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Self
@@ -25,6 +26,22 @@ def free_ports() -> Iterator[int]:
         if port not in given:
             given.add(port)
             yield port
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and `kill` take effect at the end of this block."""
+    arrived: list[int] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()  # only that one runs handlers
+    try:
+        with contextlib.ExitStack() as restore:
+            for signum in (signal.SIGINT, signal.SIGTERM) if on_main_thread else ():
+                handler = signal.signal(signum, lambda signum, _: arrived.append(signum))
+                restore.callback(signal.signal, signum, handler or signal.SIG_DFL)
+            yield
+    finally:
+        for number in arrived:
+            signal.raise_signal(number)
 
 
 class Tail:
@@ -65,6 +82,7 @@ class Processes:
         finally:
             self._reaper.communicate()
 
+    @_uninterrupted()  # or a process could exist that neither this object nor the reaper knows of
     def start(self, service: Service) -> None:
         shared = child_environment()
         env = shared | self._secrets | service.env

@@ -74,7 +74,9 @@ class Command:
     def finish(self):
         """The exit code, once nothing that the command started is left."""
         self.wait_until(lambda: self.process.poll() is not None, every=0.2)
-        wait_for(lambda: not self.descendants(), timeout=20)
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: not self.descendants(), timeout=20)
+        assert [process.cmdline() for process in self.descendants()] == []
         return self.process.wait()
 
 
