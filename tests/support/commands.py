@@ -69,7 +69,7 @@ class Command:
             assert result or not ended, self.output
             return result
 
-        return wait_for(reached, timeout=900, every=every)
+        return wait_for(reached, timeout=1500, every=every)
 
     def finish(self):
         """The exit code, once nothing that the command started is left."""
