@@ -51,12 +51,21 @@ def not_adapted(model: str, resume: Path | None = None) -> str | None:
 
 
 def build_trainer(
-    out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None, chat: Chat
+    out: Path,
+    records: Path,
+    server: str,
+    resume: Path | None,
+    worker: WorkerProcess | None,
+    chat: Chat,
 ) -> Any:
     """Call it on every rank. The first one has the `worker`."""
     run = runfolder.read_run(out)
     recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
     model = recipe.model_in(out)
+    problems = runfolder.read_rows(out / runfolder.PROBLEMS)
+    tokenizer = chat.tokenizer
+    if not chat.parse:
+        tokenizer = compat.plain_responses(tokenizer, chat.stops)
 
     # On Jobs it is accelerate's configuration that asks for GPUs.
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
@@ -73,18 +82,29 @@ def build_trainer(
         model=model,
         args=args,
         peft_config=adapter,
-        train_dataset=Dataset.from_list(runfolder.read_rows(out / runfolder.PROBLEMS), on_mixed_types="use_json"),
+        train_dataset=Dataset.from_list(problems, on_mixed_types="use_json"),
         reward_funcs=reward_of(recipe, chat.stops, out),
-        processing_class=chat.tokenizer if chat.parse else compat.plain_responses(chat.tokenizer, chat.stops),
+        processing_class=tokenizer,
         callbacks=[FiniteWeights(), NoSignal()],
     )
+    _confirm_adapter_sync(trainer, worker)
+    if recipe.init_adapter and not resume:
+        weights = load_file(out / runfolder.INIT / "adapter_model.safetensors")
+        set_peft_model_state_dict(trainer.model, weights)
+    _add_records_and_options(trainer, recipe, records, worker, attempt)
+    return trainer
+
+
+def _confirm_adapter_sync(trainer: Any, worker: WorkerProcess | None) -> None:
     if not trainer._lora_sync:
         raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
     if worker:
         log.info("%s.", notes.SYNC_ENABLED)
 
-    if recipe.init_adapter and not resume:
-        set_peft_model_state_dict(trainer.model, load_file(out / runfolder.INIT / "adapter_model.safetensors"))
+
+def _add_records_and_options(
+    trainer: Any, recipe: Recipe, records: Path, worker: WorkerProcess | None, attempt: int
+) -> None:
     if recipe.lookahead and worker:
         Allowance(trainer, recipe, worker.ours["pace"])
     trainer.remove_callback(PrinterCallback)
@@ -100,7 +120,6 @@ def build_trainer(
         speed_up(trainer.model, recipe.temperature)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
-    return trainer
 
 
 class Snapshots(TrainerCallback):
