@@ -35,6 +35,8 @@ class Elsewhere(FakeReplica):
         self.tokenizer, self.rng = AutoTokenizer.from_pretrained(toy.MODEL), random.Random(0)
 
     async def complete(self, request, body):
+        if body["max_tokens"] == 1:  # the proxy asks whether this replica works
+            return await super().complete(request, body)
         terms = re.search(r"(\d+)\+(\d+)", self.tokenizer.decode(body["prompt"]))
         text = careless_working(*map(int, terms.groups()), self.rng)
         ids = [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
