@@ -82,10 +82,10 @@ def policy_mismatch(run: Run) -> Finding:
         reasons = [
             f"replica {replica} was {ratio:.1f} times as far from the trainer as the others, in {STEPS_IN_A_ROW} "
             f"comparisons in a row up to step {step}"
-            for replica, step, ratio in found
+            for replica, step, ratio, _ in found
         ]
-        just_begun = run.metrics.index.max() < min(outlier.step for outlier in found) + RECENT_STEPS
-        advice = f"It may also be luck, so look again in {RECENT_STEPS} steps." if just_begun else "Restart it."
+        confirmed = all(outlier.confirmed for outlier in found)
+        advice = "Restart it." if confirmed else f"It may also be luck, so look again in {RECENT_STEPS} steps."
         return Finding("suspected", f"{'; '.join(reasons)}. It may serve the base model or an old adapter. {advice}")
     return _from_all_replicas(run)
 

@@ -15,11 +15,15 @@ CONFIRMING_STEPS = 20
 
 
 class Outlier(NamedTuple):
-    """A replica that stood out, the step at which that became clear, and its shift then as a multiple of the rest's."""
+    """A replica that stood out, the step at which that became clear, and its shift then as a multiple of the rest's.
+
+    It is `confirmed` once it has stood out in too many steps for a lucky streak.
+    """
 
     replica: int
     step: int
     ratio: float
+    confirmed: bool
 
 
 def fair_steps(run: Run) -> dict[int, pd.DataFrame]:
@@ -41,16 +45,23 @@ def fair_steps(run: Run) -> dict[int, pd.DataFrame]:
 
 
 def outliers(run: Run, confirming_steps: int = CONFIRMING_STEPS) -> list[Outlier]:
-    """Luck with the problems can make a short streak, so most of the steps from its start on must bear it out."""
+    """Luck with the problems can make a short streak, so the steps from its start on must bear it out."""
     found = []
     for replica, steps in fair_steps(run).items():
         further = (steps.own > FURTHER * steps.others) & (steps.own > steps.others + ROUNDING)
         for end in further.index[further.rolling(STEPS_IN_A_ROW).sum() == STEPS_IN_A_ROW]:
             streak = steps.loc[:end].tail(STEPS_IN_A_ROW)
-            if further.loc[streak.index[0] :].head(confirming_steps).mean() > 0.5:
-                found.append(Outlier(replica, int(end), float(streak.own.sum() / streak.others.sum())))
+            since = steps.loc[streak.index[0] :].head(confirming_steps)
+            times_further = int(further[since.index].sum())
+            if times_further > len(since) / 2 and _ratio(since) > FURTHER:
+                confirmed = times_further > confirming_steps / 2
+                found.append(Outlier(replica, int(end), _ratio(streak), confirmed))
                 break
     return found
+
+
+def _ratio(steps: pd.DataFrame) -> float:
+    return float(steps.own.sum() / steps.others.sum())
 
 
 def _by_replica(run: Run, name: str) -> pd.DataFrame:

@@ -51,6 +51,20 @@ def test_nobody_is_accused_in_a_healthy_run(seed):
     assert {policy_mismatch(prefix).verdict for prefix in prefixes} == {"unknown", "no"}
 
 
+def test_a_lucky_streak_in_a_healthy_run_is_called_possible_luck_and_withdrawn_a_step_later():
+    run = stored("healthy, seed 2")
+    assert len(run.metrics) == 500 and policy_mismatch(run).verdict == "no"
+    findings = {steps: policy_mismatch(Run("run", run.metrics.head(steps))) for steps in range(1, 101)}
+    assert [steps for steps, finding in findings.items() if finding.verdict == "suspected"] == [50]
+    assert "may also be luck" in findings[50].reason
+
+
+def test_a_restart_is_advised_only_once_enough_steps_bear_the_name_out():
+    case = "base model at 4e-5"
+    assert "may also be luck" in policy_mismatch(stored(case, 110)).reason
+    assert policy_mismatch(stored(case)).reason.endswith("Restart it.")
+
+
 def fleet(*replicas):
     """Ten like steps. Each replica is (shift, doubt, staleness)."""
     names = ("shift", "doubt", "staleness")
@@ -75,7 +89,7 @@ def test_what_counts_as_standing_out(replicas, named):
     assert [outlier.replica for outlier in outliers(fleet(*replicas))] == named
 
 
-@pytest.mark.parametrize(("bad_steps", "named"), [(2, []), (4, []), (11, [(1, 13, 2.0)])])
+@pytest.mark.parametrize(("bad_steps", "named"), [(2, []), (4, []), (11, [(1, 13, 2.0, True)])])
 def test_a_lucky_streak_is_forgotten_and_a_fault_that_was_mended_is_not(bad_steps, named):
     steady = {f"{name}/replica_{n}": [2.0] * 100 for name in ("shift", "doubt", "staleness") for n in (0, 1)}
     shifts = [2.0] * 10 + [4.0] * bad_steps + [2.0] * (90 - bad_steps)
