@@ -78,16 +78,27 @@ def policy_mismatch(run: Run) -> Finding:
             f"the policy check found replica {replicas} serving the base model, for {barred.name.nunique()} versions"
         )
         return Finding("yes", f"{reason}. It was kept from their rollouts. Restart it.")
-    if found := outliers(run):
-        reasons = [
-            f"replica {replica} was {ratio:.1f} times as far from the trainer as the others, in {STEPS_IN_A_ROW} "
-            f"comparisons in a row up to step {step}"
-            for replica, step, ratio, _ in found
-        ]
-        confirmed = all(outlier.confirmed for outlier in found)
-        advice = "Restart it." if confirmed else f"It may also be luck, so look again in {RECENT_STEPS} steps."
-        return Finding("suspected", f"{'; '.join(reasons)}. It may serve the base model or an old adapter. {advice}")
-    return _from_all_replicas(run)
+    found = outliers(run)
+    if not found:
+        return _from_all_replicas(run)
+    comparisons = "; ".join(
+        f"replica {replica} was {ratio:.1f} times as far from the trainer as the others, in {STEPS_IN_A_ROW} "
+        f"comparisons in a row up to step {step}"
+        for replica, step, ratio, _ in found
+    )
+    named = f"{comparisons}. It may serve the base model or an old adapter."
+    if all(outlier.confirmed for outlier in found):
+        return Finding("suspected", f"{named} Restart it.")
+    unsure = f"{named} It may also be luck, so look again in {RECENT_STEPS} steps."
+    if _probed(run) and not any(outlier.confirmed for outlier in found):  # then luck is the likelier cause
+        verdict, reason = _from_all_replicas(run)
+        return Finding(verdict, f"{reason} The policy check passed, but {unsure}")
+    return Finding("suspected", unsure)
+
+
+def _probed(run: Run) -> bool:
+    """Whether the policy check could tell the adapter from the base model."""
+    return "gap" in run.events and bool((run.events.gap > NOISE_16_BIT).any())
 
 
 def _from_all_replicas(run: Run) -> Finding:
@@ -108,7 +119,7 @@ def _from_all_replicas(run: Run) -> Finding:
     growing = late > GROWTH * early
     if growing and late > CLEARLY_APART[name]:
         return Finding("suspected", f"{reason}. {check}")
-    probed = "gap" in run.events and (run.events.gap > NOISE_16_BIT).any()  # the policy check could see the adapter
+    probed = _probed(run)
     if growing and not probed:
         return Finding("unknown", f"{reason}. It is small but growing, as in any young run, so more steps must tell.")
     slow = run.metrics.filter(like="shift/replica_").max(axis=1).median() < SLOW_SHIFT

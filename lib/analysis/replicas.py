@@ -51,6 +51,8 @@ def outliers(run: Run, confirming_steps: int = CONFIRMING_STEPS) -> list[Outlier
         further = (steps.own > FURTHER * steps.others) & (steps.own > steps.others + ROUNDING)
         for end in further.index[further.rolling(STEPS_IN_A_ROW).sum() == STEPS_IN_A_ROW]:
             streak = steps.loc[:end].tail(STEPS_IN_A_ROW)
+            if _ratio(streak) <= _luck(steps.loc[:end].tail(CONFIRMING_STEPS)):
+                continue
             since = steps.loc[streak.index[0] :].head(confirming_steps)
             times_further = int(further[since.index].sum())
             if times_further > len(since) / 2 and _ratio(since) > FURTHER:
@@ -62,6 +64,11 @@ def outliers(run: Run, confirming_steps: int = CONFIRMING_STEPS) -> list[Outlier
 
 def _ratio(steps: pd.DataFrame) -> float:
     return float(steps.own.sum() / steps.others.sum())
+
+
+def _luck(steps: pd.DataFrame) -> float:
+    """The widest swing the other way, beyond rounding. Luck swings both ways, and a fault only one."""
+    return float((steps.others / (steps.own + ROUNDING)).max())
 
 
 def _by_replica(run: Run, name: str) -> pd.DataFrame:

@@ -42,7 +42,7 @@ def test_a_slow_run_is_not_cleared_before_its_fault_can_show():
     assert "no" not in {policy_mismatch(stored("base model at 4e-5", steps)).verdict for steps in range(9, 110, 10)}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_nobody_is_accused_in_a_healthy_run(seed):
     run = stored(f"healthy, seed {seed}")
     assert len(run.metrics) == 500
@@ -51,12 +51,23 @@ def test_nobody_is_accused_in_a_healthy_run(seed):
     assert {policy_mismatch(prefix).verdict for prefix in prefixes} == {"unknown", "no"}
 
 
-def test_a_lucky_streak_in_a_healthy_run_is_called_possible_luck_and_withdrawn_a_step_later():
-    run = stored("healthy, seed 2")
-    assert len(run.metrics) == 500 and policy_mismatch(run).verdict == "no"
-    findings = {steps: policy_mismatch(Run("run", run.metrics.head(steps))) for steps in range(1, 101)}
-    assert [steps for steps, finding in findings.items() if finding.verdict == "suspected"] == [50]
-    assert "may also be luck" in findings[50].reason
+@pytest.mark.parametrize("seed", range(3, 13))
+def test_luck_in_runs_that_the_rule_was_not_set_on_passes_and_never_asks_for_a_restart(seed):
+    run = stored(f"healthy and short, seed {seed}")
+    assert policy_mismatch(run).verdict == "no"
+    prefixes = (Run("run", run.metrics.head(steps)) for steps in range(20, 60, 4))
+    assert not any("Restart" in policy_mismatch(prefix).reason for prefix in prefixes)
+
+
+@pytest.mark.parametrize(
+    ("case", "steps", "verdict"),
+    [("healthy and short, seed 5", 13, "unknown"), ("base model at 4e-5", 150, "suspected")],
+)
+def test_after_a_passed_policy_check_only_a_confirmed_name_changes_the_verdict(case, steps, verdict):
+    unprobed = stored(case, steps)
+    assert policy_mismatch(unprobed).verdict == "suspected"
+    finding = policy_mismatch(Run("run", unprobed.metrics, events=pd.DataFrame([{"event": "serving", "gap": 1.0}])))
+    assert finding.verdict == verdict and "times as far from the trainer" in finding.reason
 
 
 def test_a_restart_is_advised_only_once_enough_steps_bear_the_name_out():

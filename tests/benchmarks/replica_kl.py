@@ -1,6 +1,6 @@
 """Runs with bfloat16 replicas and no policy check, healthy or with a replica 1 that serves other weights.
 
-Stores what the trainer logs for each replica. Name cases to make only those again; all of them take half an hour.
+Stores what the trainer logs for each replica. Name cases to make only those again; all of them take 40 minutes.
 """
 
 import asyncio
@@ -29,6 +29,8 @@ CASES = {
     "frozen at step 40": {"frozen_at": 40, "steps": 72},
     "base model at 4e-5": {"frozen_at": 0, "steps": 150, "learning_rate": 4e-5},
     **{f"healthy, seed {seed}": {"seed": seed, "steps": 500} for seed in range(3)},
+    # The rule was not set on these, so they show how often it errs.
+    **{f"healthy and short, seed {seed}": {"seed": seed, "steps": 60} for seed in range(3, 13)},
 }
 LOGGED = [f"{name}/replica_{index}" for name in ("kl", "shift", "doubt", "staleness") for index in (0, 1)]
 
