@@ -12,12 +12,12 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-COMMANDS = ["run", "plan", "doctor", "status", "logs", "stop", "download", "report", "filter", "proxy"]
+COMMANDS = ["run", "plan", "doctor", "status", "logs", "stop", "download", "report", "filter", "eval", "proxy"]
 
 
 def parameters(value):
     """As `name`, `name=` (it has a default), `*name` (by keyword only), `*` and `**`. None if it is no function."""
-    if not (inspect.isclass(value) or inspect.isroutine(value)):
+    if not (callable(value) and (inspect.isclass(value) or inspect.isroutine(value))):
         return None
     try:
         signature = inspect.signature(value)
