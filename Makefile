@@ -24,7 +24,7 @@ test: lint
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy lib
+	$(BIN)/mypy
 
 test-vllm: .venv/installed $(VLLM)/installed
 	$(BIN)/pytest -m vllm $(PYTEST_FLAGS)
@@ -36,7 +36,7 @@ bench-env: .venv/installed $(VLLM)/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[notebooks,dev]'
-	$(BIN)/python -m compileall -q lib
+	$(BIN)/python -m compileall -q lib notebooks/lorakit
 	touch $@
 
 # Real vLLM on a CPU (Linux on x86-64), with TRL 1.20.0 beside it. See docs/development.md.

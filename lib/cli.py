@@ -1,34 +1,21 @@
-"""The `lorasync` command."""
+"""The `lorasync` command. It runs `proxy` itself, and hands every other command to the kit."""
 
-import gc
-import signal
 import sys
+from importlib import import_module, util
 
-from .errors import InputError, RunError, Stopped
+from . import __version__
+from .moved import _KIT, _NEEDS_THE_KIT
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv[:1] == ["proxy"]:  # it has its own parser, and starts without the launcher's imports
+    if argv[:1] == ["proxy"]:
         from .proxy.command import main as proxy
 
         return proxy(argv[1:], prog="lorasync proxy")
-    gc.set_threshold(100_000)  # at the usual 700, collecting takes a third of the time to import transformers
-    from .launch.commands import parser
-
-    args = parser().parse_args(argv)
-    # Not SIGHUP: a closed terminal leaves a run on Jobs going, and the reaper ends one on this machine.
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, signal.default_int_handler)
-    try:
-        args.command(args)
-    except Stopped as stopped:
-        print(stopped, file=sys.stderr)
-        return 130
-    except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, RunError) else 2
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    return 0
+    if not util.find_spec(_KIT):
+        print(f"{__package__} {__version__} has one command, `proxy`. Any other {_NEEDS_THE_KIT}", file=sys.stderr)
+        return 0 if argv in (["--version"], ["--help"], ["-h"]) else 2
+    if __package__ != "lorasync":
+        print(f"This command uses the installed kit, with its own sync and proxy, not {__package__}.", file=sys.stderr)
+    return import_module(f"{_KIT}._cli").main(argv)

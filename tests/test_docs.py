@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from lorasync.launch import Recipe
-from lorasync.runfolder import read_run
+from lorakit.launch import Recipe
+from lorakit.runfolder import read_run
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("data/*.md"), *ROOT.glob("notebooks/*.ipynb")]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lorasync.imports import whole_imports
+from lorakit.imports import whole_imports
 
 INTERRUPTED = "import signal, time\nsignal.raise_signal(signal.SIGINT)\ntime.sleep({})\nwhole = True\n"
 
@@ -35,7 +35,7 @@ def test_the_interrupt_comes_once_the_import_is_whole(write_module, import_s, wo
 
 def test_a_program_that_runs_as_an_import_can_still_be_interrupted(write_module):
     write_module(
-        "import signal\nfrom lorasync.imports import whole_imports\n"
+        "import signal\nfrom lorakit.imports import whole_imports\n"
         "with whole_imports():\n    signal.raise_signal(signal.SIGINT)\n    raise SystemExit('not interrupted')\n"
     )
     with pytest.raises(KeyboardInterrupt) as raised:

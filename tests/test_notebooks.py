@@ -9,8 +9,8 @@ import nbformat
 import papermill
 import pytest
 
-from lorasync.analysis.learning import PUBLISHED_CURVE
-from lorasync.runfolder import read_rows, read_run
+from lorakit.analysis.learning import PUBLISHED_CURVE
+from lorakit.runfolder import read_rows, read_run
 from support import ROOT, TOY_ON_JOBS
 from support.commands import wait_for
 from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute

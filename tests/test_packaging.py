@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from lorasync.runfolder import is_complete
+from lorakit.runfolder import is_complete
 from support import ROOT
 from support.commands import Command, run_arguments
 
@@ -32,21 +32,23 @@ def test_a_plain_install_has_all_that_training_imports():
     assert "papermill" in hidden
     modules = ["train.script", "task.evaluate", "task.grader", "local.engine.server", "analysis.report"]
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
-    code += "".join(f"; import lorasync.{module}" for module in [*modules, "launch.jobs.launcher"])
+    code += "".join(f"; import lorakit.{module}" for module in [*modules, "launch.jobs.launcher"])
     subprocess.run([sys.executable, "-c", code], check=True, stdin=subprocess.DEVNULL)
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_all_of_lib_and_trains_outside_the_checkout(tmp_path):
+def test_the_wheel_holds_both_packages_and_trains_outside_the_checkout(tmp_path):
     source, site, elsewhere = tmp_path / "source", tmp_path / "site-packages", tmp_path / "elsewhere"
-    shutil.copytree(ROOT / "lib", source / "lib", ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    expected = {f"lorasync/{f.relative_to(source / 'lib')}" for f in source.rglob("*") if f.is_file()}
+    expected, skip = set(), shutil.ignore_patterns("__pycache__", ".*", "ruff.toml", "build", "*.egg-info")
+    for package, folder in {"lorasync": "lib", "lorakit": "notebooks/lorakit"}.items():
+        root = shutil.copytree(ROOT / folder, source / folder, ignore=skip)
+        expected |= {f"{package}/{file.relative_to(root)}" for file in root.rglob("*") if file.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
     (wheel,) = tmp_path.glob("*.whl")
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("lorasync/")} == expected
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
 
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
     elsewhere.mkdir()

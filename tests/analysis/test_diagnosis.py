@@ -6,8 +6,8 @@ import json
 import pandas as pd
 import pytest
 
-from lorasync.analysis import Evidence, Run, diagnose, load_run, policy_mismatch, reproduces
-from lorasync.analysis.learning import PUBLISHED_CURVE, PUBLISHED_TASK
+from lorakit.analysis import Evidence, Run, diagnose, load_run, policy_mismatch, reproduces
+from lorakit.analysis.learning import PUBLISHED_CURVE, PUBLISHED_TASK
 from lorasync.cli import main
 from support import ROOT
 

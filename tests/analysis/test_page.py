@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from lorasync.analysis import load_run, write_report
-from lorasync.runfolder import append_rows
+from lorakit.analysis import load_run, write_report
+from lorakit.runfolder import append_rows
 from support import ROOT
 from support.browser import chromium, find_chromium
 from support.made_up_run import made_up_run

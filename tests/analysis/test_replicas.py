@@ -5,8 +5,8 @@ import json
 import pandas as pd
 import pytest
 
-from lorasync.analysis import Run, policy_mismatch
-from lorasync.analysis.replicas import STEPS_IN_A_ROW, outliers
+from lorakit.analysis import Run, policy_mismatch
+from lorakit.analysis.replicas import STEPS_IN_A_ROW, outliers
 from support import ROOT
 
 

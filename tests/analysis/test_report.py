@@ -7,10 +7,10 @@ import matplotlib.figure
 import pandas as pd
 import pytest
 
-from lorasync.analysis import Run, equal_rewards, load_run, plots, write_report
-from lorasync.analysis.report import summary
-from lorasync.errors import InputError
-from lorasync.runfolder import append_rows
+from lorakit.analysis import Run, equal_rewards, load_run, plots, write_report
+from lorakit.analysis.report import summary
+from lorakit.errors import InputError
+from lorakit.runfolder import append_rows
 from support import ROOT
 from support.made_up_run import made_up_run
 
@@ -96,5 +96,5 @@ def test_no_run_at_all_is_refused():
 
 def test_analysis_needs_no_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import lorasync.analysis"], check=True
+        [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import lorakit.analysis"], check=True
     )

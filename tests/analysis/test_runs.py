@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
-from lorasync.analysis import load_run
-from lorasync.errors import InputError
+from lorakit.analysis import load_run
+from lorakit.errors import InputError
 from support import ROOT
 
 STORED = ROOT / "data/runs/bottlenecks/capped"

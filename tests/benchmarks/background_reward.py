@@ -6,8 +6,8 @@ A load takes about six of the toy's steps on a bucket that is 2.5 s late, and tw
 import tempfile
 from statistics import median
 
-from lorasync.launch import load_recipe, run
-from lorasync.runfolder import read_rows
+from lorakit.launch import load_recipe, run
+from lorakit.runfolder import read_rows
 from support.results import columns, save
 
 

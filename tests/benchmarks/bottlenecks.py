@@ -8,8 +8,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from lorasync.launch import load_recipe, run
-from lorasync.runfolder import read_rows, read_run, write_json
+from lorakit.launch import load_recipe, run
+from lorakit.runfolder import read_rows, read_run, write_json
 from support import ROOT
 from support.results import made_by
 

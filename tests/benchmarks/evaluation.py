@@ -15,11 +15,11 @@ from statistics import mean
 from aiohttp import web
 from transformers import AutoTokenizer
 
-from lorasync.launch import evaluate_run, load_recipe, replicas, run
-from lorasync.launch.services import TOKEN_ENV
-from lorasync.local import toy
-from lorasync.local.toy.sums import careless_working
-from lorasync.runfolder import read_rows
+from lorakit.launch import evaluate_run, load_recipe, replicas, run
+from lorakit.launch.services import TOKEN_ENV
+from lorakit.local import toy
+from lorakit.local.toy.sums import careless_working
+from lorakit.runfolder import read_rows
 from support.fake_replica import FakeReplica, on_a_thread
 from support.results import save
 

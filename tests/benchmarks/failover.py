@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-from lorasync.launch.processes import free_ports
-from lorasync.local.gateway import Fault
+from lorakit.launch.processes import free_ports
+from lorakit.local.gateway import Fault
 from support.commands import Command
 from support.fake_replica import FakeReplica
 from support.results import save

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from lorasync.runfolder import read_rows, read_run
+from lorakit.runfolder import read_rows, read_run
 from support import ROOT
 from support.commands import run_arguments
 from support.results import held_out, save

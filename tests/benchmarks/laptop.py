@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import mean
 
-from lorasync.runfolder import read_rows
+from lorakit.runfolder import read_rows
 from support.results import held_out, save
 
 

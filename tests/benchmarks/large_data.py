@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from lorasync.launch import load_recipe
-from lorasync.launch.task import load_task
-from lorasync.task.data import save_problems
+from lorakit.launch import load_recipe
+from lorakit.launch.task import load_task
+from lorakit.task.data import save_problems
 from support.results import save
 
 ROWS = 200_000

@@ -3,8 +3,8 @@
 import tempfile
 from collections import Counter
 
-from lorasync.launch import load_recipe, run
-from lorasync.runfolder import read_rows
+from lorakit.launch import load_recipe, run
+from lorakit.runfolder import read_rows
 from support.results import columns, save
 
 

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from statistics import mean, median
 
-from lorasync.local import toy
-from lorasync.local.engine.core import Engine, EngineConfig, Request
-from lorasync.local.engine.sampling import Sampling
+from lorakit.local import toy
+from lorakit.local.engine.core import Engine, EngineConfig, Request
+from lorakit.local.engine.sampling import Sampling
 from lorasync.sync import policy
 from support.adapters import random_adapter
 from support.results import save

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from lorasync.launch import load_recipe, run
-from lorasync.task.data import save_problems
+from lorakit.launch import load_recipe, run
+from lorakit.task.data import save_problems
 
 MODEL, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 SETTINGS = {"steps": 40, "learning_rate": 1e-3, "max_tokens": MAX_TOKENS, "context": 64, "replicas": 1, "sync_every": 2}
@@ -29,7 +29,7 @@ def problem(a, b):
 
 
 def main(folder):
-    from lorasync.task.evaluate import load_policy, sample_answers  # this file is also read as the reward
+    from lorakit.task.evaluate import load_policy, sample_answers  # this file is also read as the reward
     from support.results import columns, save
 
     problems = [problem(a, b) for a in range(10, 50) for b in range(2, 10)]

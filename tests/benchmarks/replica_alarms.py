@@ -9,8 +9,8 @@ import json
 import numpy as np
 import pandas as pd
 
-from lorasync.analysis import Run
-from lorasync.analysis.replicas import STEPS_IN_A_ROW, outliers
+from lorakit.analysis import Run
+from lorakit.analysis.replicas import STEPS_IN_A_ROW, outliers
 from support import ROOT
 from support.results import save
 

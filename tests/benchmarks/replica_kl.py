@@ -14,11 +14,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lorasync.launch import load_recipe
-from lorasync.launch.fleet import LocalReplicas
-from lorasync.launch.processes import Processes, free_ports
-from lorasync.launch.services import TOKEN_ENV, Vllm, replica_services
-from lorasync.local.gateway import Fault, Gateway
+from lorakit.launch import load_recipe
+from lorakit.launch.fleet import LocalReplicas
+from lorakit.launch.processes import Processes, free_ports
+from lorakit.launch.services import TOKEN_ENV, Vllm, replica_services
+from lorakit.local.gateway import Fault, Gateway
 from support import ROOT
 from support.results import columns, save
 

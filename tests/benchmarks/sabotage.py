@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from lorasync.launch import load_recipe, start
-from lorasync.runfolder import read_rows
+from lorakit.launch import load_recipe, start
+from lorakit.runfolder import read_rows
 from support.results import columns, held_out, save
 
 

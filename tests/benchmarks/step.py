@@ -16,7 +16,7 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import Qwen2Config
 
-from lorasync.train.fast_step import skip_zero_advantages, speed_up
+from lorakit.train.fast_step import skip_zero_advantages, speed_up
 from support.bare_trainer import QWEN, bare_trainer, gradient, logprobs, on_policy, packed_row, ready, relative_error
 from support.results import save
 

@@ -4,8 +4,8 @@ import tempfile
 import time
 from statistics import mean
 
-from lorasync.launch import load_recipe, run
-from lorasync.runfolder import read_rows
+from lorakit.launch import load_recipe, run
+from lorakit.runfolder import read_rows
 from support.results import columns, held_out, save
 
 MODES = {"no lag": {}} | {sync: {"sync": sync, "bucket_lag_s": 2.5} for sync in ("pause", "overlap", "background")}

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from lorasync.runfolder import read_rows
+from lorakit.runfolder import read_rows
 from support.commands import run_arguments
 from support.results import save
 

@@ -15,10 +15,10 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from lorasync.launch import load_recipe, run
-from lorasync.launch.processes import free_ports
-from lorasync.local.gateway import Gateway
-from lorasync.runfolder import METRICS, read_rows
+from lorakit.launch import load_recipe, run
+from lorakit.launch.processes import free_ports
+from lorakit.local.gateway import Gateway
+from lorakit.runfolder import METRICS, read_rows
 from lorasync.sync.receiver import FOLDER_ENV, SECRET_ENV
 from support.commands import Command
 from support.fake_replica import FakeReplica, write_adapter

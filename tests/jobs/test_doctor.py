@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from support import TOY_ON_JOBS
 from support.commands import run_arguments
 

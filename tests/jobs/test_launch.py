@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from lorasync.runfolder import is_complete, read_rows
+from lorakit.runfolder import is_complete, read_rows
 from support import ROOT, TOY_ON_JOBS
 from support.commands import run_arguments
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 def let_the_late_replica_in(hub, launch):
     """The trainer is held still meanwhile, so that it cannot finish first."""
     job = hub.job("trainer")
-    trainers = [process for process in job.processes() if "lorasync.train.script" in process.cmdline()]
+    trainers = [process for process in job.processes() if "lorakit.train.script" in process.cmdline()]
     for process in trainers:
         process.suspend()
     hub.no_hardware_for.clear()
@@ -42,7 +42,7 @@ def test_a_launch_trains_to_the_end_with_a_late_replica_and_stops_them_all(hub, 
     launch = lorasync(*run_arguments(out, TOY_ON_JOBS, **settings), "--yes")
     launch.wait_until(lambda: hub.job("trainer") and "step  1/" in hub.job("trainer").log.read_text())
     assert not [*remote.glob("logs/*"), *remote.glob("metrics.jsonl"), *remote.glob("routing.jsonl")]
-    trainer = next(p for p in hub.job("trainer").processes() if "lorasync.train.script" in p.cmdline())
+    trainer = next(p for p in hub.job("trainer").processes() if "lorakit.train.script" in p.cmdline())
     assert (Path(trainer.environ()["PYTHONPATH"].split(":")[0]).parent) == hub.job("trainer").folder  # the shipped code
     assert trainer.environ()["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
     let_the_late_replica_in(hub, launch)
@@ -95,8 +95,10 @@ def test_a_copy_of_lib_ships_itself_and_its_task_and_a_second_command_only_follo
     assert lorasync(*arguments, "--yes", "--detach", **mine).finish() == 0
     again = lorasync(*arguments, **mine)
     assert again.finish() == 0 and "already running" in again.output, again.output
-    assert len(hub.jobs) == 3 and "-m mine.launch.jobs.inside" in hub.job("trainer").request["command"][-1]
+    assert len(hub.jobs) == 3 and "-m lorakit.launch.jobs.inside" in hub.job("trainer").request["command"][-1]
     assert is_complete(tmp_path / "run/final-adapter")
+    (code,) = hub.bucket_folder().glob("code/*/code.zip")
+    assert {name.partition("/")[0] for name in zipfile.ZipFile(code).namelist()} == {"lorakit", "lorasync", "mine"}
     assert [row["reward"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [2.5, 2.5]
 
 

@@ -13,9 +13,9 @@ import time
 import psutil
 import pytest
 
-from lorasync.launch import load_recipe
-from lorasync.launch.prepare import prepare
-from lorasync.runfolder import read_run, write_json
+from lorakit.launch import load_recipe
+from lorakit.launch.prepare import prepare
+from lorakit.runfolder import read_run, write_json
 from support import TOY_ON_JOBS
 from support.commands import run_arguments, wait_for
 

@@ -9,17 +9,17 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lorasync.errors import InputError
-from lorasync.launch import describe, load_recipe, plan
-from lorasync.launch.api import _confirmer
-from lorasync.launch.jobs.cost import estimate, slowest_rollout_s
-from lorasync.launch.jobs.hardware import size_of
-from lorasync.launch.jobs.specs import Launch, job_specs, run_name
-from lorasync.launch.jobs.watchdog import reason_to_stop
-from lorasync.local import toy
-from lorasync.presets import PRESETS
-from lorasync.recipe import parse_setting
-from lorasync.runfolder import write_json
+from lorakit.errors import InputError
+from lorakit.launch import describe, load_recipe, plan
+from lorakit.launch.api import _confirmer
+from lorakit.launch.jobs.cost import estimate, slowest_rollout_s
+from lorakit.launch.jobs.hardware import size_of
+from lorakit.launch.jobs.specs import Launch, job_specs, run_name
+from lorakit.launch.jobs.watchdog import reason_to_stop
+from lorakit.local import toy
+from lorakit.presets import PRESETS
+from lorakit.recipe import parse_setting
+from lorakit.runfolder import write_json
 
 ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lorasync.local import toy
-from lorasync.runfolder import is_complete, last_checkpoint, read_rows, seal
+from lorakit.local import toy
+from lorakit.runfolder import is_complete, last_checkpoint, read_rows, seal
 from support import TOY_ON_JOBS
 from support.commands import run_arguments
 
@@ -56,7 +56,7 @@ def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(hub, lorasync, 
         first.wait_until(lambda: (folder / ".vllm_lora/trl-policy-v3").exists(), every=0.02)  # after step 4
     for process in first.descendants() if backend == "local" else hub.job("trainer").processes():
         with contextlib.suppress(psutil.Error):
-            if "lorasync.train.script" in process.cmdline() or "lorasync.launch.jobs.inside" in process.cmdline():
+            if "lorakit.train.script" in process.cmdline() or "lorakit.launch.jobs.inside" in process.cmdline():
                 process.kill()
     assert first.finish() == 1 and not hub.running()
     trap.unlink()

@@ -1,7 +1,7 @@
 import pytest
 
-from lorasync.analysis import write_report
-from lorasync.runfolder import is_complete, read_rows
+from lorakit.analysis import write_report
+from lorakit.runfolder import is_complete, read_rows
 from support import TOY_ON_JOBS
 from support.commands import run_arguments
 

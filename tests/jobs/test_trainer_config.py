@@ -11,13 +11,13 @@ from peft import get_peft_model
 from trl.experimental.async_grpo import async_grpo_trainer
 from trl.experimental.async_grpo.async_grpo_trainer import select_adapter_sync
 
-from lorasync.launch import load_recipe, plan
-from lorasync.launch.jobs.specs import accelerate_config
-from lorasync.local import toy
-from lorasync.presets import PRESETS
-from lorasync.task.evaluate import load_policy
-from lorasync.train.compat import patch_trl
-from lorasync.train.script import grpo_config, lora_config
+from lorakit.launch import load_recipe, plan
+from lorakit.launch.jobs.specs import accelerate_config
+from lorakit.local import toy
+from lorakit.presets import PRESETS
+from lorakit.task.evaluate import load_policy
+from lorakit.train.compat import patch_trl
+from lorakit.train.script import grpo_config, lora_config
 
 ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 

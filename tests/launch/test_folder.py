@@ -6,11 +6,11 @@ import threading
 
 import pytest
 
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe, lock, run, status, stop
-from lorasync.launch import prepare as preparing
-from lorasync.launch.prepare import prepare
-from lorasync.runfolder import read_rows, read_run, seal
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe, lock, run, status, stop
+from lorakit.launch import prepare as preparing
+from lorakit.launch.prepare import prepare
+from lorakit.runfolder import read_rows, read_run, seal
 
 REWARD = "def score(answer, **_):\n    return [%d] * len(answer)\n"
 ROW = '{"prompt": "Box %d", "answer": "1"}\n'

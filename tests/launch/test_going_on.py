@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe
-from lorasync.launch.prepare import prepare
-from lorasync.recipe import Recipe, changed
-from lorasync.runfolder import is_finished, read_run, seal
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe
+from lorakit.launch.prepare import prepare
+from lorakit.recipe import Recipe, changed
+from lorakit.runfolder import is_finished, read_run, seal
 from support import ROOT
 
 STORED = ROOT / "tests/stored/format-1-whole"

@@ -5,16 +5,16 @@ from statistics import mean
 import pandas as pd
 import pytest
 
-from lorasync.analysis import write_report
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe, replicas, run, status, stop
-from lorasync.launch.prepare import prepare
-from lorasync.launch.services import TOKEN_ENV
-from lorasync.local import toy
-from lorasync.runfolder import read_rows
-from lorasync.task.data import load_problems
-from lorasync.task.evaluate import load_policy, pass_rates
-from lorasync.task.reward import is_correct
+from lorakit.analysis import write_report
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe, replicas, run, status, stop
+from lorakit.launch.prepare import prepare
+from lorakit.launch.services import TOKEN_ENV
+from lorakit.local import toy
+from lorakit.runfolder import read_rows
+from lorakit.task.data import load_problems
+from lorakit.task.evaluate import load_policy, pass_rates
+from lorakit.task.reward import is_correct
 from support.commands import Command, run_arguments
 
 pytestmark = pytest.mark.slow

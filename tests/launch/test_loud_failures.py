@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from lorasync.analysis import write_report
-from lorasync.errors import RunError, Stopped
-from lorasync.launch import evaluate_run, load_recipe, replicas, run, status, stop
-from lorasync.launch.services import TOKEN_ENV
-from lorasync.local import toy
-from lorasync.recipe import Recipe, changed
-from lorasync.runfolder import is_complete, read_rows, read_run
+from lorakit.analysis import write_report
+from lorakit.errors import RunError, Stopped
+from lorakit.launch import evaluate_run, load_recipe, replicas, run, status, stop
+from lorakit.launch.services import TOKEN_ENV
+from lorakit.local import toy
+from lorakit.recipe import Recipe, changed
+from lorakit.runfolder import is_complete, read_rows, read_run
 from support import ROOT
 
 pytestmark = pytest.mark.slow

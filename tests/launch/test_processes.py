@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from lorasync.launch.processes import Processes
-from lorasync.launch.services import Service
+from lorakit.launch.processes import Processes
+from lorakit.launch.services import Service
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])

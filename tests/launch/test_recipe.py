@@ -3,11 +3,11 @@ import json
 import pytest
 
 import lorasync
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe, plan
+from lorakit.launch.prepare import prepare
+from lorakit.recipe import parse_setting
 from lorasync.cli import main
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe, plan
-from lorasync.launch.prepare import prepare
-from lorasync.recipe import parse_setting
 
 
 def flag(service, name):

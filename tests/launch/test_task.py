@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
+from lorakit.errors import InputError
+from lorakit.launch import filter_problems, load_recipe
+from lorakit.launch.jobs.specs import requirements
+from lorakit.launch.prepare import prepare
+from lorakit.launch.task import load_task
+from lorakit.local import toy
+from lorakit.runfolder import read_rows
 from lorasync.cli import main
-from lorasync.errors import InputError
-from lorasync.launch import filter_problems, load_recipe
-from lorasync.launch.jobs.specs import requirements
-from lorasync.launch.prepare import prepare
-from lorasync.launch.task import load_task
-from lorasync.local import toy
-from lorasync.runfolder import read_rows
 from support import TOY_ON_JOBS
 
 ZEROS = "def score(completions, **_):\n    return [0] * len(completions)\n"
@@ -67,7 +67,7 @@ async def test_an_async_reward_with_a_dataclass_works_and_pickles_after_use(tmp_
 
 
 def test_a_package_that_the_job_would_lack_is_named_before_the_launch(tmp_path):
-    source = "import re, math_verify, sympy, psutil\nfrom lorasync.task.reward import is_correct\n" + ZEROS
+    source = "import re, math_verify, sympy, psutil\nfrom lorakit.task.reward import is_correct\n" + ZEROS
     with pytest.raises(InputError, match="--set pip_packages=psutil"):
         load_task(with_reward(tmp_path, source, TOY_ON_JOBS))
     recipe = with_reward(tmp_path, source, TOY_ON_JOBS, pip_packages="psutil>=7,<9")

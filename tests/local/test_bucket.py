@@ -4,7 +4,7 @@ import shutil
 import aiohttp
 import pytest
 
-from lorasync.local.bucket import LateBucket
+from lorakit.local.bucket import LateBucket
 from support.rig import TOKEN
 
 

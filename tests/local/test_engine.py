@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
-from lorasync.local import toy
-from lorasync.local.engine.blocks import BlockPool
-from lorasync.local.engine.core import Engine, EngineConfig, Request
-from lorasync.local.engine.sampling import Sampling, sample
+from lorakit.local import toy
+from lorakit.local.engine.blocks import BlockPool
+from lorakit.local.engine.core import Engine, EngineConfig, Request
+from lorakit.local.engine.sampling import Sampling, sample
 from support.adapters import logprobs_of, random_adapter, toy_prompts
 
 

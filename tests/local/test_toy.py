@@ -4,13 +4,13 @@ from statistics import mean
 
 import pytest
 
-from lorasync.local import toy
-from lorasync.local.toy import sums
-from lorasync.local.toy.__main__ import make
+from lorakit.local import toy
+from lorakit.local.toy import sums
+from lorakit.local.toy.__main__ import make
+from lorakit.runfolder import read_rows
+from lorakit.task.data import load_problems
+from lorakit.task.evaluate import load_policy, pass_rates
 from lorasync.proxy import block_hashes
-from lorasync.runfolder import read_rows
-from lorasync.task.data import load_problems
-from lorasync.task.evaluate import load_policy, pass_rates
 from support.adapters import toy_prompts
 
 

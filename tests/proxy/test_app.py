@@ -6,9 +6,9 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
+from lorakit.runfolder import read_rows
 from lorasync.proxy.command import allow_many_connections
-from lorasync.runfolder import read_rows
 from support.fake_replica import FakeReplica
 from support.rig import TOKEN, eventually
 

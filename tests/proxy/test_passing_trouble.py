@@ -7,7 +7,7 @@ import time
 import aiohttp
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from lorasync.proxy import metrics, pool
 from lorasync.proxy.records import Records
 from lorasync.sync import install, policy, watch

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from lorasync.proxy.losses import OPEN_AFTER_S
 from support.rig import eventually
 

@@ -10,8 +10,8 @@ import venv
 
 import pytest
 
-from lorasync.launch.processes import free_ports
-from lorasync.runfolder import read_rows
+from lorakit.launch.processes import free_ports
+from lorakit.runfolder import read_rows
 from support import ROOT
 from support.commands import Command, run_arguments
 from support.fake_replica import FakeReplica, write_adapter
@@ -45,14 +45,13 @@ async def test_proxy_and_sync_alone_in_an_environment_without_torch(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_copy_of_lib_under_another_name_trains_with_its_own_code_and_reward(tmp_path):
+def test_a_copy_of_lib_under_another_name_trains_with_the_installed_kit(tmp_path):
     shutil.copytree(ROOT / "lib", tmp_path / "mine", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "score.py").write_text("def short(completion_ids, **_):\n    return [-len(i) for i in completion_ids]")
-    (tmp_path / "lorasync").mkdir()  # comes first on the path, so any use of the original fails
-    (tmp_path / "lorasync/__init__.py").write_text("raise SystemExit('the original was imported')")
     arguments = run_arguments("run", steps=2, replicas=1, rank=3, reward="score.py:short", bucket_lag_s=0.5)
     with Command(tmp_path / "log", *arguments, program=[sys.executable, "-m", "mine"], cwd=tmp_path) as command:
         assert command.finish() == 0, command.output
+    assert "uses the installed kit" in command.output
     assert [row["rewards/short"] < 0 for row in read_rows(tmp_path / "run/metrics.jsonl")] == [True, True]
 
 

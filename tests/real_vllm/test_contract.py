@@ -16,7 +16,7 @@ import aiohttp
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lorasync.launch import load_recipe, replicas
+from lorakit.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
 from lorasync.sync.install import DAMAGED, PERMANENT
 from lorasync.sync.policy import NOISE_FLOAT32

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from lorasync.launch import load_recipe, plan
-from lorasync.launch.jobs import shipping, specs, vllm_parser
-from lorasync.presets import PRESETS
+from lorakit.launch import load_recipe, plan
+from lorakit.launch.jobs import shipping, specs, vllm_parser
+from lorakit.presets import PRESETS
 from lorasync.sync.courier import RECEIVER_FILE
 from support import TOY_ON_JOBS
 from support.stand_in_image import make_image

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from lorasync.analysis import diagnose, load_run
-from lorasync.launch import evaluate_run, load_recipe, replicas, run
-from lorasync.launch.services import TOKEN_ENV
-from lorasync.local import toy
+from lorakit.analysis import diagnose, load_run
+from lorakit.launch import evaluate_run, load_recipe, replicas, run
+from lorakit.launch.services import TOKEN_ENV
+from lorakit.local import toy
+from lorakit.runfolder import is_complete, read_rows
 from lorasync.proxy import Proxy, ProxyConfig
-from lorasync.runfolder import is_complete, read_rows
 from support import ROOT
 from support.adapters import random_adapter
 from support.commands import Command, run_arguments
@@ -65,7 +65,7 @@ def two_replicas(bucket):
 
 @pytest.mark.parametrize(
     ("transport", "background"),
-    [("direct", []), ("bucket", [ROOT / "lib/train/background.py"])],
+    [("direct", []), ("bucket", [ROOT / "lib/background.py"])],
     ids=["stock", "background"],
 )
 async def test_trl_1_20_trains_through_the_proxy(two_replicas, bucket, tmp_path, transport, background):

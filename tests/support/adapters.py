@@ -2,8 +2,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lorasync.local import toy
-from lorasync.task.data import load_problems, prompt_ids
+from lorakit.local import toy
+from lorakit.task.data import load_problems, prompt_ids
 
 
 def random_adapter(folder, seed, rank=1, scale=0.05, model=toy.MODEL, targets="all-linear"):

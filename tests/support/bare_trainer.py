@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer, async_grpo_trainer
 
-from lorasync.local import toy
+from lorakit.local import toy
 
 QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN |= {"num_hidden_layers": 28, "vocab_size": 151_936}  # the shape of Qwen2.5-Math-1.5B

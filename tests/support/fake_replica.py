@@ -14,7 +14,7 @@ from pathlib import Path
 import safetensors
 from aiohttp import web
 
-from lorasync.local.engine.middleware import from_asgi, pass_on
+from lorakit.local.engine.middleware import from_asgi, pass_on
 from lorasync.sync.receiver import Receiver
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers.training_args
 from accelerate import DistributedType, PartialState
 
-from lorasync.train import compat, recording
+from lorakit.train import compat, recording
 
 
 class Witness(recording.Recorder):
@@ -37,4 +37,4 @@ if __name__ == "__main__":  # not in TRL's rollout worker, which imports this ag
     patch_trl = compat.patch_trl
     compat.patch_trl = lambda **options: patch_trl(**options | {"attention": "sdpa"})
     recording.Recorder = Witness
-    runpy.run_module("lorasync.train.script", run_name="__main__")
+    runpy.run_module("lorakit.train.script", run_name="__main__")

@@ -2,8 +2,8 @@
 
 import random
 
-from lorasync import runfolder
-from lorasync.recipe import Recipe
+from lorakit import runfolder
+from lorakit.recipe import Recipe
 
 
 def made_up_run(out, steps=40, groups=2, size=4, reply_bytes=0, routed=4, eval_every=10, **settings):

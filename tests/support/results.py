@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from statistics import mean
 
-from lorasync.local import toy
-from lorasync.runfolder import METRICS, read_rows
-from lorasync.task.data import load_problems
+from lorakit.local import toy
+from lorakit.runfolder import METRICS, read_rows
+from lorakit.task.data import load_problems
 
 from . import ROOT
 
@@ -22,7 +22,7 @@ def columns(out, *names):
 
 def held_out(adapter=None, samples=4):
     """The toy model's score on sums that it has never seen."""
-    from lorasync.task.evaluate import load_policy, pass_rates  # most benchmarks need no torch
+    from lorakit.task.evaluate import load_policy, pass_rates  # most benchmarks need no torch
 
     rates = pass_rates(*load_policy(toy.MODEL, adapter), load_problems(toy.HELD_OUT), samples=samples)
     return round(mean(rates), 3)

@@ -10,8 +10,8 @@ from unittest import mock
 
 import aiohttp
 
-from lorasync.local.bucket import LateBucket
-from lorasync.local.gateway import Gateway
+from lorakit.local.bucket import LateBucket
+from lorakit.local.gateway import Gateway
 from lorasync.proxy import Proxy, ProxyConfig
 from lorasync.sync.receiver import FOLDER_ENV, SECRET_ENV
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from lorasync.launch.processes import Processes, free_ports
-from lorasync.launch.services import Service
+from lorakit.launch.processes import Processes, free_ports
+from lorakit.launch.services import Service
 
 from . import ROOT
 from .commands import wait_for

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from lorasync.launch.jobs.cost import PRICES
-from lorasync.launch.processes import free_ports
+from lorakit.launch.jobs.cost import PRICES
+from lorakit.launch.processes import free_ports
 
 from .stand_in_job import ENDED, Job
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 from aiohttp import web
 
-from lorasync.local.bucket import LateBucket
-from lorasync.local.gateway import Gateway
+from lorakit.local.bucket import LateBucket
+from lorakit.local.gateway import Gateway
 
 ENDED = ("COMPLETED", "ERROR", "CANCELED")
 
@@ -79,7 +79,7 @@ class Job:
         if command[:2] == ["vllm", "serve"]:
             words = " ".join(command[3:])
             words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", words).split()
-            command = [sys.executable, "-m", "lorasync.local.engine", "--model", command[2], *words]
+            command = [sys.executable, "-m", "lorakit.local.engine", "--model", command[2], *words]
         command = [{"0.0.0.0": "127.0.0.1", "8000": str(port)}.get(word, word) for word in command]
         command = [re.sub(r"(^| )/lora/", rf"\1{mount}/", word) for word in command]
         script = command[-1]

@@ -58,15 +58,17 @@ def flags_of(command):
 
 
 def surface():
-    root, modules = Path(import_module("lorasync").__file__).parent, {}
-    for path in sorted(root.rglob("*.py")):
-        if path.stem == "__main__":
-            continue
-        module = ".".join(["lorasync", *path.relative_to(root).with_suffix("").parts]).removesuffix(".__init__")
-        names = [*defined_in(ast.parse(path.read_text()).body), *getattr(import_module(module), "__all__", [])]
-        public = [name for name in names if not re.search(r"(^|\.)_", name) and len(name) > 1]
-        # Upper case is a constant. It must stay, and how to call it, if it can be called, is not ours.
-        modules[module] = {name: None if name.isupper() else parameters(find(module, name)) for name in public}
+    modules = {}
+    for package in ("lorasync", "lorakit"):
+        root = Path(import_module(package).__file__).parent
+        for path in sorted(root.rglob("*.py")):
+            module = ".".join([package, *path.relative_to(root).with_suffix("").parts]).removesuffix(".__init__")
+            if "._" in module:
+                continue
+            names = [*defined_in(ast.parse(path.read_text()).body), *getattr(import_module(module), "__all__", [])]
+            public = [name for name in names if not re.search(r"(^|\.)_", name) and len(name) > 1]
+            # Upper case is a constant. It must stay, and how to call it, if it can be called, is not ours.
+            modules[module] = {name: None if name.isupper() else parameters(find(module, name)) for name in public}
     return {"modules": modules, "flags": {command: flags_of(command) for command in COMMANDS}}
 
 

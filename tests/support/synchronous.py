@@ -7,9 +7,9 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from lorasync.local import toy
-from lorasync.runfolder import read_rows
-from lorasync.task.reward import BoxedReward
+from lorakit.local import toy
+from lorakit.runfolder import read_rows
+from lorakit.task.reward import BoxedReward
 
 
 class Announce(TrainerCallback):

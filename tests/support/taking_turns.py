@@ -7,8 +7,8 @@ import runpy
 import sys
 from unittest import mock
 
+from lorakit.launch import services
 from lorasync.cli import main
-from lorasync.launch import services
 
 
 def only_this_steps(self, still_wanted):
@@ -23,5 +23,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "run":
         with mock.patch.object(services, "module", module):
             sys.exit(main(sys.argv[1:]))
-    with mock.patch("lorasync.train.pacing.Allowance._allow", only_this_steps):
-        runpy.run_module("lorasync.train.script", run_name="__main__")
+    with mock.patch("lorakit.train.pacing.Allowance._allow", only_this_steps):
+        runpy.run_module("lorakit.train.script", run_name="__main__")

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from lorasync.sync import watch
 from support.fake_replica import FakeReplica, write_adapter
 from support.rig import eventually

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from lorasync.errors import InputError
-from lorasync.launch import describe, load_recipe, plan, run
-from lorasync.local.gateway import Fault, Gateway
+from lorakit.errors import InputError
+from lorakit.launch import describe, load_recipe, plan, run
+from lorakit.local.gateway import Fault, Gateway
 from lorasync.proxy import ProxyConfig
 from lorasync.sync import Misconfigured, Sync, courier
 from lorasync.sync.parcel import PIECE_BYTES

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from lorakit.runfolder import read_rows
 from lorasync.proxy import forward
-from lorasync.runfolder import read_rows
 from lorasync.sync import policy
 from lorasync.sync.versions import supersedes
 from support.fake_replica import FakeReplica

@@ -7,7 +7,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from support.rig import Rig, eventually
 
 NAMES = st.sampled_from(["a", "b"])

@@ -1,6 +1,6 @@
 import asyncio
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from support.fake_replica import FakeReplica
 from support.rig import eventually
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from lorasync.sync import policy
 from lorasync.sync.policy import Probe, judge
 from support.rig import eventually

@@ -12,7 +12,7 @@ import shutil
 
 import pytest
 
-from lorasync.local.gateway import Fault
+from lorakit.local.gateway import Fault
 from support.rig import eventually
 
 SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "3")))

@@ -3,7 +3,7 @@ import string
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lorasync.task.reward import doubtful_answers, is_correct
+from lorakit.task.reward import doubtful_answers, is_correct
 
 # The gold answer, then what is boxed.
 RIGHT = r"""

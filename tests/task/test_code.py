@@ -2,12 +2,12 @@
 
 import pytest
 
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe
-from lorasync.launch.prepare import prepare
-from lorasync.recipe import parse_setting
-from lorasync.task import code
-from lorasync.task.user_reward import reward_of
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe
+from lorakit.launch.prepare import prepare
+from lorakit.recipe import parse_setting
+from lorakit.task import code
+from lorakit.task.user_reward import reward_of
 
 SCORE = """
 from pathlib import Path

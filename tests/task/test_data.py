@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from lorasync.errors import InputError
-from lorasync.local import toy
-from lorasync.task import data, lengths
-from lorasync.task.data import ASK_FOR_BOX, load_problems, prompt_ids, save_problems, that_fit
-from lorasync.task.reward import is_correct
+from lorakit.errors import InputError
+from lorakit.local import toy
+from lorakit.task import data, lengths
+from lorakit.task.data import ASK_FOR_BOX, load_problems, prompt_ids, save_problems, that_fit
+from lorakit.task.reward import is_correct
 
 CLEAN = '{"prompt": "Café?", "answer": "007"}\n{"prompt": "b\u2028c", "answer": 1.50}\n'
 CHAT = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
@@ -275,7 +275,7 @@ def test_only_a_large_set_shows_progress(monkeypatch):
 
 def test_reading_json_lines_imports_no_large_library():
     code = (
-        f"import sys; from lorasync.task.data import *; load_problems({str(toy.TRAIN)!r}, own_reward=True);"
+        f"import sys; from lorakit.task.data import *; load_problems({str(toy.TRAIN)!r}, own_reward=True);"
         "assert not {'torch', 'transformers', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

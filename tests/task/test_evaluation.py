@@ -10,16 +10,16 @@ from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lorakit.errors import RewardError
+from lorakit.launch import load_recipe
+from lorakit.launch.prepare import prepare
+from lorakit.recipe import Recipe
+from lorakit.runfolder import is_complete, read_rows, read_run, seal, write_json
+from lorakit.task.card import ADAPTER_FILES, model_card
+from lorakit.task.evaluator import Evaluator, snapshot_folder
+from lorakit.task.scores import Try, pass_at_k, summarise
+from lorakit.task.user_reward import CheckedReward
 from lorasync.cli import main
-from lorasync.errors import RewardError
-from lorasync.launch import load_recipe
-from lorasync.launch.prepare import prepare
-from lorasync.recipe import Recipe
-from lorasync.runfolder import is_complete, read_rows, read_run, seal, write_json
-from lorasync.task.card import ADAPTER_FILES, model_card
-from lorasync.task.evaluator import Evaluator, snapshot_folder
-from lorasync.task.scores import Try, pass_at_k, summarise
-from lorasync.task.user_reward import CheckedReward
 from support import ROOT
 
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from lorasync.task import reward
-from lorasync.task.reward import BoxedReward, is_correct, last_boxed
+from lorakit.task import reward
+from lorakit.task.reward import BoxedReward, is_correct, last_boxed
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_grader_that_times_out_or_dies_is_counted_and_grading_goes_on(monkeypa
 
 def test_plain_answers_need_no_math_verify():
     code = (
-        "import sys; from lorasync.task import reward as r; r.doubtful_answers(['1 234']);"
+        "import sys; from lorakit.task import reward as r; r.doubtful_answers(['1 234']);"
         "[r.is_correct('\\\\boxed{%s}' % a, b) for a, b in [('07', '7'), ('1.5', '2'), ('cat', 'act'), ('5 m', '5')]];"
         "assert r._grader._child is None and not {'math_verify', 'sympy'} & set(sys.modules)"
     )

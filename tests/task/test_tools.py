@@ -6,13 +6,13 @@ import threading
 import pytest
 from trl.chat_template_utils import qwen3_chat_template
 
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe
-from lorasync.launch.task import load_task, try_in_this_process
-from lorasync.local.toy.calculator import multiply
-from lorasync.task.chat import Conversation, Turn
-from lorasync.task.replies import load_tokenizer
-from lorasync.train.parsing import chat_of
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe
+from lorakit.launch.task import load_task, try_in_this_process
+from lorakit.local.toy.calculator import multiply
+from lorakit.task.chat import Conversation, Turn
+from lorakit.task.replies import load_tokenizer
+from lorakit.train.parsing import chat_of
 from support.commands import wait_for
 
 PROMPT = [{"role": "user", "content": "What is 2*3?"}]

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from lorasync.local import toy
-from lorasync.runfolder import is_complete, read_rows
-from lorasync.train.background import PublishError, publish_in_background
-from lorasync.train.compat import save_adapter
+from lorakit.local import toy
+from lorakit.runfolder import is_complete, read_rows
+from lorakit.train.compat import save_adapter
+from lorasync.background import PublishError, publish_in_background
 from support.bare_trainer import bare_trainer
 from support.commands import Command, run_arguments, wait_for
 

@@ -6,8 +6,8 @@ from accelerate.state import AcceleratorState
 from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
-from lorasync.train import fast_step
-from lorasync.train.fast_step import MODEL_TYPES, skip_zero_advantages, speed_up
+from lorakit.train import fast_step
+from lorakit.train.fast_step import MODEL_TYPES, skip_zero_advantages, speed_up
 from support.bare_trainer import bare_trainer, gradient, logprobs, on_policy, packed_row, ready, relative_error
 
 VOCABULARY = 300

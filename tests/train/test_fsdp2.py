@@ -12,14 +12,14 @@ from accelerate.utils.launch import prepare_multi_gpu_env
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
-from lorasync import runfolder
-from lorasync.launch import load_recipe, replicas
-from lorasync.launch.jobs.specs import accelerate_config
-from lorasync.launch.prepare import begin_attempt, prepare
-from lorasync.launch.services import TOKEN_ENV, flags
-from lorasync.local import toy
+from lorakit import runfolder
+from lorakit.launch import load_recipe, replicas
+from lorakit.launch.jobs.specs import accelerate_config
+from lorakit.launch.prepare import begin_attempt, prepare
+from lorakit.launch.services import TOKEN_ENV, flags
+from lorakit.local import toy
+from lorakit.task.evaluate import load_policy
 from lorasync.proxy import Proxy, ProxyConfig
-from lorasync.task.evaluate import load_policy
 from support import ROOT
 from support.commands import Command
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorasync.launch import load_recipe
-from lorasync.train import pacing
-from lorasync.train.worker_process import Pace
+from lorakit.launch import load_recipe
+from lorakit.train import pacing
+from lorakit.train.worker_process import Pace
 
 
 class Worker:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lorasync.train.replica_kl import ReplicaKl
+from lorakit.train.replica_kl import ReplicaKl
 
 
 def test_each_replicas_distance_counts_only_its_own_trained_tokens():

@@ -11,17 +11,17 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from trl.chat_template_utils import parse_response
 
-from lorasync.launch import load_recipe
-from lorasync.local import toy
-from lorasync.runfolder import checkpoints, read_rows
-from lorasync.task.evaluate import load_policy, sample_tries
-from lorasync.task.layers import adaptable_layers
-from lorasync.task.replies import reply_text
-from lorasync.train import compat
-from lorasync.train.guards import NoSignal
-from lorasync.train.recording import Recorder
-from lorasync.train.samples import rewind_rollouts
-from lorasync.train.trainer import lora_config, not_adapted
+from lorakit.launch import load_recipe
+from lorakit.local import toy
+from lorakit.runfolder import checkpoints, read_rows
+from lorakit.task.evaluate import load_policy, sample_tries
+from lorakit.task.layers import adaptable_layers
+from lorakit.task.replies import reply_text
+from lorakit.train import compat
+from lorakit.train.guards import NoSignal
+from lorakit.train.recording import Recorder
+from lorakit.train.samples import rewind_rollouts
+from lorakit.train.trainer import lora_config, not_adapted
 
 STOPS = (258, 257)
 TOKENIZER = compat.plain_responses(AutoTokenizer.from_pretrained(toy.MODEL), STOPS)

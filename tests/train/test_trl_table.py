@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 from trl.experimental.async_grpo import AsyncGRPOConfig
 
-from lorasync import trl_fields
-from lorasync.errors import InputError
-from lorasync.launch import load_recipe, plan
-from lorasync.launch.task import load_task, try_in_this_process
-from lorasync.recipe import parse_setting
-from lorasync.train.config import grpo_config
+from lorakit import trl_fields
+from lorakit.errors import InputError
+from lorakit.launch import load_recipe, plan
+from lorakit.launch.task import load_task, try_in_this_process
+from lorakit.recipe import parse_setting
+from lorakit.train.config import grpo_config
 
 
 def test_a_file_and_the_command_line_fill_one_table(tmp_path):

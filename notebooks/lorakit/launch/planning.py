@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lorasync.proxy.config import check_urls
+from lorasync.sync.courier import RECEIVER_FILE
+from lorasync.sync.receiver import SECRET_ENV
+
 from ..errors import InputError
-from ..proxy.config import check_urls
 from ..recipe import Recipe
-from ..sync.courier import RECEIVER_FILE
-from ..sync.receiver import SECRET_ENV
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate, paced_by
 from .jobs.hardware import unchecked

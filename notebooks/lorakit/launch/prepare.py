@@ -43,6 +43,8 @@ MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it le
     "keep_rollouts",
     "transport",
     "tool_timeout_s",
+    "step_timeout_s",
+    "attention",
 }
 _START_ANEW = "To train further, start a run in another --out, with this one's adapter as init_adapter."
 

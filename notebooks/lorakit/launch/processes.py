@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
+from .._packages import uninstalled_roots
 from ..errors import ending
-from .services import PACKAGE, Service
+from .services import Service
 
 LOG_LINES_SHOWN = 30
 
@@ -145,8 +146,6 @@ def child_environment() -> dict[str, str]:
     env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
     env.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's usage ping would be a toy run's only use of the network
     env.pop("MPLBACKEND", None)  # a notebook's, which another environment may not have
-    package = Path(__file__).parents[1]
-    if package.name == PACKAGE.rpartition(".")[2] and package.parent.name != "site-packages":  # an uninstalled copy
-        root = package.parents[PACKAGE.count(".")]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
+    if roots := uninstalled_roots():
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, env.get("PYTHONPATH")]))
     return env

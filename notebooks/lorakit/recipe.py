@@ -87,6 +87,7 @@ class Recipe(BaseModel):
     accumulation: Count = 8
     token_budget: int = Field(default=0, ge=0)
     gradient_checkpointing: bool = False
+    attention: str = Field(default="", pattern=r"^(|sdpa|[\w.-]+/[\w.-]+(@[\w.-]+)?)$")
     fast_step: bool = False
     skip_zero_advantages: bool = False
     ranks: Count = 1
@@ -122,6 +123,7 @@ class Recipe(BaseModel):
     # Where it runs
     backend: Literal["local", "jobs"] = "local"
     device: Literal["cpu", "cuda"] = "cpu"
+    step_timeout_s: float = Field(default=0.0, ge=0)
     replica_urls: Names = []
     replica_token_env: str = ""
     trackio: Annotated[str, BeforeValidator(lambda v: "" if v == "off" else v)] = ""

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import runfolder
+from .._packages import own_packages
 from ..errors import InputError
-from ..notes import PACKAGE
 from ..recipe import Recipe
 
 MOST_BYTES = 20_000_000
@@ -72,14 +72,15 @@ def files_to_ship(recipe: Recipe) -> dict[str, Path]:
 
 
 def imported_by(file: Path) -> set[str]:
-    """The top-level names of what a file imports, without the standard library and this package."""
+    """The top-level names of what a file imports, without the standard library and this project."""
     names = set()
     for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module)
-    return {name.partition(".")[0] for name in names} - {*sys.stdlib_module_names, PACKAGE.partition(".")[0]}
+    ours = {package.partition(".")[0] for package in own_packages()}
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - ours
 
 
 def load(path: str, name: str) -> Any:

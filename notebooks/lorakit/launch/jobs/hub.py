@@ -15,8 +15,9 @@ from huggingface_hub import HfApi, JobInfo, Volume, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
 
+from lorasync.sync.receiver import SECRET_ENV
+
 from ...errors import InputError, RunError
-from ...sync.receiver import SECRET_ENV
 from .specs import MOUNT, JobSpec
 from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 

@@ -1,6 +1,6 @@
 """The toy task: three-digit sums, and a tiny model that learned them from careless worked examples.
 
-`python -m lorasync.local.toy --out DIR` remakes the files. The second toy, which has a tool, is in `products.py`.
+`python -m lorakit.local.toy --out DIR` remakes the files. The second toy, which has a tool, is in `products.py`.
 """
 
 from pathlib import Path

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lorasync.proxy import ProxyConfig
+from lorasync.sync.courier import secret_for
+from lorasync.sync.receiver import SECRET_ENV
+
 from .. import notes, runfolder
 from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
-from ..proxy import ProxyConfig
 from ..recipe import Recipe
-from ..sync.courier import secret_for
-from ..sync.receiver import SECRET_ENV
 from . import lock
 from .fleet import LocalReplicas, find_vllm
 from .lock import LOCK as LOCK  # release 0.1 had it here

@@ -20,7 +20,6 @@ from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..prepare import check_same_inputs, check_same_recipe, going_on, prepare
-from ..services import PACKAGE
 from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate
@@ -147,11 +146,10 @@ def _ship(bucket: Bucket, launch: Launch, out: Path, resumed: dict[str, Any] | N
 
 
 def _command(name: str, launch: Launch) -> str:
-    """A command about this run that works as typed, in any directory where this package can be run."""
-    program = ["lorasync"] if PACKAGE == "lorasync" else ["python", "-m", PACKAGE]
+    """A command about this run that works as typed, in any directory."""
     namespace = ["--namespace", launch.namespace] if launch.recipe.namespace else []
     run = ["--", launch.run] if launch.run.startswith("-") else [launch.run]
-    return shlex.join([*program, name, *namespace, *run])
+    return shlex.join(["lorasync", name, *namespace, *run])
 
 
 def _offer(launch: Launch, cost: Cost, resuming: bool) -> str:

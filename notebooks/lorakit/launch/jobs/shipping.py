@@ -6,9 +6,10 @@ import json
 import zipfile
 from pathlib import Path
 
+from lorasync.sync.courier import RECEIVER_FILE
+
 from ... import runfolder
-from ...sync.courier import RECEIVER_FILE
-from ..services import PACKAGE
+from ..._packages import own_packages
 from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
@@ -16,13 +17,17 @@ STANDALONE = ("watchdog.py", "probe.py", "vllm_parser.py")  # they run where not
 
 
 def code_zip() -> bytes:
-    """This very package, under the name it is running as. Only its Python files: a folder may also hold secrets."""
-    root, buffer = HERE.parents[1], io.BytesIO()
+    """The very code that is running. Only its Python files: a folder may also hold secrets."""
+    buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in sorted(root.rglob("*.py")):
-            name = Path(*PACKAGE.split("."), path.relative_to(root)).as_posix()
-            # With no date, so that the same code makes the same bytes.
-            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for package, root in sorted(own_packages().items()):
+            for path in sorted(root.rglob("*.py")):
+                inside = path.relative_to(root)
+                if inside.parts[0] == "build":  # pip leaves one after installing from the folder
+                    continue
+                name = Path(*package.split("."), inside).as_posix()
+                # With no date, so that the same code makes the same bytes.
+                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 

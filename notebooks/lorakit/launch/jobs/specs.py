@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lorasync.sync.receiver import SECRET_ENV
+
 from ... import runfolder
 from ...presets import PUBLISHED
 from ...recipe import Recipe
-from ...sync.receiver import SECRET_ENV
 from ..services import PACKAGE, VLLM_ENV, flags, vllm_serve
 from .cost import WATCHDOG_FLAVOR, Cost
 from .hardware import ATTENTION_KERNEL

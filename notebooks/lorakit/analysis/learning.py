@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from ..sync.policy import NOISE_16_BIT
+from lorasync.sync.policy import NOISE_16_BIT
+
 from .replicas import STEPS_IN_A_ROW, outliers
 from .runs import Run
 

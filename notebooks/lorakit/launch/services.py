@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..proxy.router import default_imbalance
-from ..recipe import Recipe
-from ..sync import lora_rank_limit, slots_needed
-from ..sync.courier import MIDDLEWARE, RECEIVER_FILE
-from ..sync.receiver import FOLDER_ENV
+from lorasync.proxy.router import default_imbalance
+from lorasync.sync import lora_rank_limit, slots_needed
+from lorasync.sync.courier import MIDDLEWARE, RECEIVER_FILE
+from lorasync.sync.receiver import FOLDER_ENV
 
-PACKAGE = __name__.rsplit(".", 2)[0]  # `lorasync`, or the name of a copy
+from ..recipe import Recipe
+
+PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
 VLLM_ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
 
@@ -59,7 +60,8 @@ def flags(**values: object) -> list[str]:
 
 
 def module(name: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"{PACKAGE}.{name}"]  # -P: files in the user's directory shadow nothing
+    package = "lorasync" if name == "proxy" else PACKAGE
+    return [sys.executable, "-P", "-m", f"{package}.{name}"]  # -P: files in the user's directory shadow nothing
 
 
 def replica_flags(recipe: Recipe, index: int) -> list[str]:

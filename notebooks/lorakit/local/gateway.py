@@ -16,8 +16,9 @@ import uvloop
 from aiohttp import web
 from yarl import URL
 
-from ..proxy.bodies import with_model
-from ..proxy.command import allow_many_connections
+from lorasync.proxy.bodies import with_model
+from lorasync.proxy.command import allow_many_connections
+
 from .bucket import LateBucket
 
 

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lorasync.sync.receiver import SECRET_ENV
+
 from ..errors import InputError, RunError
 from ..recipe import Recipe
-from ..sync.receiver import SECRET_ENV
 from .processes import Processes, free_ports
 from .services import TOKEN_ENV, Vllm, replica_services
 

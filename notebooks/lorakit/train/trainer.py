@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 
+from lorasync.background import publish_in_background
+
 from .. import notes, runfolder
 from ..errors import RunError
 from ..recipe import Recipe
@@ -22,7 +24,6 @@ from ..task.evaluator import Evaluator, snapshot_folder
 from ..task.layers import text_model_name
 from ..task.user_reward import reward_of
 from . import compat, recording
-from .background import publish_in_background
 from .config import grpo_config
 from .fast_step import skip_zero_advantages, speed_up
 from .guards import FiniteWeights, NoSignal

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from ...sync.receiver import Message, Receive, Send
+from lorasync.sync.receiver import Message, Receive, Send
 
 
 async def pass_on(_scope: Message, _receive: Receive, _send: Send) -> None:
