@@ -1,10 +1,10 @@
 """What TRL 1.14.2's async trainer needs to run on a laptop. Call `patch_trl` before building the trainer."""
 
-import functools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
 from trl.experimental.async_grpo import async_rollout_worker as worker_module
 from trl.experimental.async_grpo.vllm_client import VLLMClient
@@ -36,7 +36,10 @@ class RolloutWorker(worker_module.AsyncRolloutWorker):
 class Client(VLLMClient):
     """TRL's client, which asks only every 2 s whether the server is up."""
 
-    wait_for_server_ready = functools.partialmethod(VLLMClient.wait_for_server_ready, poll_interval_s=0.25)
+    def wait_for_server_ready(self, poll_interval_s: float = 0.25) -> None:
+        if not PartialState._shared_state:  # TRL's logger needs it, and with no step left no trainer has set it up
+            PartialState(cpu=True)
+        super().wait_for_server_ready(poll_interval_s)
 
 
 def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> None:
