@@ -76,10 +76,13 @@ _RUN6 = _RUN5 | {
     "max_cost_usd": 30,
 }
 
-# The cheapest run that still shards over two GPUs, syncs a trained adapter and saves checkpoints.
+# The cheapest run that does all that a long one does. It shards over two GPUs, unloads an adapter and prunes a
+# checkpoint at step 4, and deletes an adapter's folder at step 5.
 _SMOKE = _RUN5 | {
     "steps": 6,
-    "checkpoint_every": 3,
+    "sync_every": 1,
+    "max_staleness": 3,
+    "checkpoint_every": 1,
     "trainer_flavor": "a10g-largex2",
     "replica_flavor": "l4x1",
     "replicas": 2,
@@ -89,6 +92,28 @@ _SMOKE = _RUN5 | {
     "in_flight": 64,
     "queue_size": 64,
     "max_cost_usd": 4,
+}
+
+# The published system on the two cheapest GPUs with bfloat16, and never run. docs/jobs.md reasons out the sizes.
+_BUDGET = _RUN5 | {
+    "model": "Qwen/Qwen2.5-0.5B-Instruct",
+    "dataset": "openai/gsm8k",
+    "subset": "main",
+    "eval_dataset": "openai/gsm8k",
+    "eval_samples": 1,
+    "steps": 200,
+    "learning_rate": 2e-4,  # at the published one, the reward takes 150 steps to double
+    "max_tokens": 512,
+    "context": 1024,
+    "trainer_flavor": "l4x1",
+    "replica_flavor": "l4x1",
+    "ranks": 1,
+    "replicas": 1,
+    "token_budget": 4096,
+    "accumulation": 12,
+    "in_flight": 128,
+    "queue_size": 128,
+    "max_cost_usd": 3,
 }
 
 # The laptop's task, batch and learning rate, on rollouts that are a step or two old.
@@ -103,6 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fresh": _FRESH,
     "tools": _TOOLS,
     "smoke": _SMOKE,
+    "budget": _BUDGET,
     **PUBLISHED,
     "run6": _RUN6,
 }

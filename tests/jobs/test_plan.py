@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from lorakit.errors import InputError
 from lorakit.launch import describe, load_recipe, plan
 from lorakit.launch.api import _confirmer
-from lorakit.launch.jobs.cost import estimate, slowest_rollout_s
-from lorakit.launch.jobs.hardware import size_of
+from lorakit.launch.jobs.cost import START_UP_S, estimate, slowest_rollout_s
+from lorakit.launch.jobs.hardware import FLAVORS, size_of, trainer_gb
 from lorakit.launch.jobs.specs import Launch, job_specs, run_name
 from lorakit.launch.jobs.watchdog import reason_to_stop
 from lorakit.local import toy
@@ -56,6 +56,14 @@ def test_every_presets_cap_leaves_room_for_its_run(preset):
     assert cost.expected_usd * 1.3 < cost.worst_usd <= cost.cap_usd
 
 
+def test_budget_costs_about_a_dollar_and_would_finish_at_a_third_of_its_pace():
+    recipe = load_recipe("budget")
+    cost = estimate(recipe)
+    assert cost.expected_usd < 1.25 and cost.worst_usd <= 3
+    assert START_UP_S + recipe.steps * 3 * cost.step_s < cost.timeout_s
+    assert trainer_gb(recipe, size_of(recipe.model), 1) < 0.6 * FLAVORS[recipe.trainer_flavor].gpu.gb
+
+
 @given(st.floats(0.01, 1000), st.integers(1, 8))
 def test_the_timeouts_keep_any_cap(cap, replicas):
     recipe = load_recipe("run5", max_cost_usd=cap, replicas=replicas)
@@ -96,6 +104,7 @@ def qwen(folder, layers, hidden, intermediate, heads, cache_heads, vocabulary, t
 def test_the_sizes_that_need_no_network_are_those_of_the_configurations(tmp_path):
     published = size_of(qwen(tmp_path, 28, 1536, 8960, 12, 2, 151_936, True))
     assert published._replace(positions=4096) == size_of("Qwen/Qwen2.5-Math-1.5B")
+    assert size_of(qwen(tmp_path / "small", 24, 896, 4864, 14, 2, 151_936, True)) == size_of(PRESETS["budget"]["model"])
     assert size_of(str(toy.MODEL)) == size_of("toy")
 
 

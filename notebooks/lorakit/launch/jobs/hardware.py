@@ -80,7 +80,11 @@ class ModelSize(NamedTuple):
 
 
 PUBLISHED_SIZE = ModelSize(1_543_714_304, 28, 1536, 8960, 28_672, 4096)
-KNOWN_SIZES = {"Qwen/Qwen2.5-Math-1.5B": PUBLISHED_SIZE, "toy": ModelSize(357_312, 3, 96, 256, 1152, 4096)}
+KNOWN_SIZES = {
+    "Qwen/Qwen2.5-Math-1.5B": PUBLISHED_SIZE,
+    "Qwen/Qwen2.5-0.5B-Instruct": ModelSize(494_032_768, 24, 896, 4864, 12_288, 32_768),
+    "toy": ModelSize(357_312, 3, 96, 256, 1152, 4096),
+}
 
 
 @functools.cache
