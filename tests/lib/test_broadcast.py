@@ -3,10 +3,11 @@ import shutil
 
 import pytest
 
-from lorakit.local.gateway import Fault
+from harness.files import write_adapter
+from harness.gateway import Fault
+from harness.replica import FakeReplica
+from harness.rig import eventually
 from lorasync.sync import watch
-from support.fake_replica import FakeReplica, write_adapter
-from support.rig import eventually
 
 LOAD = "/v1/load_lora_adapter"
 
@@ -98,7 +99,7 @@ async def test_a_slow_mount_gets_no_rollouts_until_it_catches_up(rig):
     rig.late(1, 3600, miss_s=0)
     assert (await rig.load("v1")).status == 200
     assert await rig.servers_of("v1") == {0}
-    rig.gateways[1].bucket.lag_s = 0
+    rig.replicas[1].mount.lag_s = 0
     await eventually(lambda: rig.serving("v1") == {0, 1})
     assert await rig.servers_of("v1") == {0, 1}
 

@@ -38,10 +38,12 @@ def test_a_named_variable_goes_to_every_replica(monkeypatch):
         ({"replicas": ["http://me:secret@127.0.0.1"]}, "no credentials"),
         ({"replicas": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "twice"),
         ({"token_env": "a-secret-typed-here"}, "not set"),
+        ({"transport": "post"}, "bucket or direct"),
         ({"poll_s": 0}, "poll_s"),
         ({"replicas": ["http://127.0.0.1:1,http://127.0.0.1:2"]}, "Repeat --replica"),
         ({"replicas": ["http://127.0.0.1:1/v1/"]}, "without /v1"),
         ({"expected": Expected(rank=0)}, "rank must be 1"),
+        ({"expected": Expected(context=0)}, "context must be 1"),
         ({"expected": Expected(max_staleness=-3)}, "max_staleness must be 0"),
     ],
 )

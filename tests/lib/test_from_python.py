@@ -1,39 +1,20 @@
-"""The manual's examples, run as they are printed, and how a start from Python can fail."""
+"""The proxy and the sync in a program of one's own."""
 
-import re
 import threading
 
 import pytest
 
+from harness.files import write_adapter
+from harness.replica import FakeReplica, on_a_thread
+from harness.rig import TOKEN, eventually
 from lorasync.proxy import Proxy, ProxyConfig
 from lorasync.sync import Expected, LoadError, Misconfigured, Sync
-from support import ROOT
-from support.fake_replica import FakeReplica, on_a_thread, write_adapter
-from support.rig import TOKEN, eventually
-
-
-def example(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    return names["publish_and_sample"]
 
 
 @pytest.fixture
 def urls():
     with on_a_thread(FakeReplica(0)) as first, on_a_thread(FakeReplica(1)) as second:
         yield [first.url, second.url]
-
-
-def test_the_proxy_from_blocking_code_twice(urls, tmp_path):
-    for effect in (2, 3):
-        assert example("proxy.md")(urls, write_adapter(tmp_path / "a", effect))["weights"] == effect
-
-
-async def test_the_sync_alone_twice(urls, tmp_path):
-    for effect in (2, 3):
-        answer = await example("sync.md")(urls, write_adapter(tmp_path / "a", effect))
-        assert answer["weights"] == answer["cache_from"] == effect
 
 
 def test_a_blocking_start_that_fails_says_why_and_leaves_no_thread(urls):

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from lorakit.errors import InputError
-from lorakit.launch import describe, load_recipe, plan, run
-from lorakit.local.gateway import Fault, Gateway
-from lorasync.proxy import ProxyConfig
+from harness.files import write_adapter
+from harness.gateway import Fault, Gateway
+from harness.replica import FakeReplica
+from harness.rig import SECRET, TOKEN, eventually
 from lorasync.sync import Misconfigured, Sync, courier
 from lorasync.sync.parcel import PIECE_BYTES
-from lorasync.sync.receiver import CONFIG, LIMIT_ENV, SECRET_ENV, WEIGHTS
-from support.fake_replica import FakeReplica, write_adapter
-from support.rig import SECRET, TOKEN, eventually
+from lorasync.sync.receiver import CONFIG, LIMIT_ENV, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS
+from lorasync.sync.versions import EVAL_PREFIX
 
-PIECES = "/lorasync/adapters/"
+PIECES = f"{ROUTE}/"
 FOUR_PIECES = 3 * PIECE_BYTES + 800
 
 
@@ -30,15 +29,15 @@ def sent(monkeypatch):
         def change(self, offset, body):
             return body
 
-    pieces, forward = Sent(), Gateway._forward
+    pieces, forward = Sent(), Gateway.forward
 
-    async def noting(self, request, body, lose_reply):
+    async def noting(self, request, body):
         if request.method == "PUT":
             pieces.append((self.url, int(request.query["offset"]), body))
             body = pieces.change(*pieces[-1][1:])
-        return await forward(self, request, body, lose_reply)
+        return await forward(self, request, body)
 
-    monkeypatch.setattr(Gateway, "_forward", noting)
+    monkeypatch.setattr(Gateway, "forward", noting)
     return pieces
 
 
@@ -59,7 +58,7 @@ async def test_only_the_two_files_travel_and_a_small_adapter_takes_one_request(r
     assert [body for *_, body in sent] == [wanted[WEIGHTS] + wanted[CONFIG]] * 2
     assert [files(replica.adapters["v1"][0]) for replica in rig.replicas] == [wanted] * 2
     assert await rig.servers_of("v1") == {0, 1} and (await rig.rollout("v1")).json["weights"] == 3
-    assert not any("x-lorasync-secret" in headers for replica in rig.replicas for _, headers, _ in replica.calls)
+    assert not any(SECRET_HEADER in headers for replica in rig.replicas for _, headers, _ in replica.calls)
 
 
 @pytest.mark.parametrize("kind", ["status", "reset", "lose_reply", "hang"])
@@ -106,7 +105,7 @@ async def test_more_replicas_put_no_more_pieces_in_flight(rig, monkeypatch, repl
 
 async def test_a_restarted_replica_is_refilled_although_the_folder_was_reused_and_deleted(rig):
     await rig.start(transport="direct")
-    for name, effect in [("v1", 1), ("v2", 2), ("v2", 3), ("lorasync-eval-1", 4)]:
+    for name, effect in [("v1", 1), ("v2", 2), ("v2", 3), (f"{EVAL_PREFIX}1", 4)]:
         assert (await rig.load(name, effect, folder="same")).status == 200
         answer = (await rig.rollout(name)).json
         assert answer["weights"] == answer["cache_from"] == effect
@@ -118,7 +117,7 @@ async def test_a_restarted_replica_is_refilled_although_the_folder_was_reused_an
     assert {name: effect for name, (_, effect) in restarted.adapters.items()} == {
         "v1": 1,
         "v2": 3,
-        "lorasync-eval-1": 4,
+        f"{EVAL_PREFIX}1": 4,
     }
 
 
@@ -189,17 +188,3 @@ async def test_the_sync_alone_delivers_and_removes(rig):
         assert sync.servers("v1") and rig.replicas[0].adapters["v1"][1] == 2
         await sync.unload("v1")
         await eventually(lambda: not rig.replicas[0].on_disk())
-
-
-def test_replicas_of_ones_own_need_the_secret_and_the_plan_says_what_to_add(monkeypatch, tmp_path):
-    monkeypatch.delenv(SECRET_ENV, raising=False)
-    recipe = load_recipe(transport="direct", replica_urls="http://127.0.0.1:1")
-    with pytest.raises(InputError, match=SECRET_ENV):
-        run(recipe, tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-    with pytest.raises(ValueError, match="bucket or direct"):
-        ProxyConfig(recipe.replica_urls, transport="post")
-    monkeypatch.setenv(SECRET_ENV, SECRET)
-    text = describe(plan(recipe))
-    wanted = ["--middleware receiver.Receiver", "PYTHONPATH=FOLDER", SECRET_ENV, "receiver.py", "--transport direct"]
-    assert all(words in text for words in wanted) and SECRET not in text

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from lorakit.local.gateway import Fault
+from harness.gateway import Fault
+from harness.rig import eventually
 from lorasync.proxy.losses import OPEN_AFTER_S
-from support.rig import eventually
 
 
 @pytest.mark.parametrize("how", ["dies", "hangs", "is stuck but healthy"])
@@ -27,7 +27,7 @@ async def test_a_failed_replica_is_set_aside_and_its_rollouts_move(rig, how):
     assert await rig.servers_of("v2") == {0}
     await eventually(lambda: sum(event["rollouts"] for event in rig.events("abandoned")) == 2)
     assert (await rig.call("GET", "/stats")).json["replicas"][1]["counts"]["abandoned"] == 2
-    assert 'lorasync:abandoned_total{replica="1"} 2' in (await rig.call("GET", "/metrics")).text
+    assert ':abandoned_total{replica="1"} 2' in (await rig.call("GET", "/metrics")).text
 
 
 async def test_a_long_silent_rollout_is_no_fault(rig):

@@ -7,11 +7,11 @@ import time
 import aiohttp
 import pytest
 
-from lorakit.local.gateway import Fault
+from harness.gateway import Fault
+from harness.rig import eventually
 from lorasync.proxy import metrics, pool
 from lorasync.proxy.records import Records
 from lorasync.sync import install, policy, watch
-from support.rig import eventually
 
 
 async def none_was_lost(rig, rollouts):

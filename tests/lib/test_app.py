@@ -6,11 +6,10 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from lorakit.local.gateway import Fault
-from lorakit.runfolder import read_rows
+from harness.gateway import Fault
+from harness.replica import FakeReplica
+from harness.rig import TOKEN, eventually, read_rows
 from lorasync.proxy.command import allow_many_connections
-from support.fake_replica import FakeReplica
-from support.rig import TOKEN, eventually
 
 SYSTEM = {"role": "system", "content": "Think it through. " * 20}
 PROMPTS = {
@@ -173,7 +172,7 @@ async def test_metrics_hold_every_replicas_samples(rig):
     assert re.findall(r'^vllm:cache_config_info\{.*kv_cache_size_tokens="(\d+)"', page, re.M) == ["1000"] * 3
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     assert [s.labels["replica"] for s in samples if s.name == "vllm:kv_cache_usage_perc"] == ["0", "1", "2"]
-    assert sum(s.value for s in samples if s.name == "lorasync:cached_tokens_total") == 32
+    assert sum(s.value for s in samples if s.name.endswith(":cached_tokens_total")) == 32
 
 
 async def test_records_hold_routing_load_and_sync(rig):

@@ -1,8 +1,8 @@
 import asyncio
 
-from lorakit.local.gateway import Fault
-from support.fake_replica import FakeReplica
-from support.rig import eventually
+from harness.gateway import Fault
+from harness.replica import FakeReplica
+from harness.rig import eventually
 
 
 def paused(rig):

@@ -57,7 +57,16 @@ def test_a_copy_of_lib_under_another_name_trains_with_the_installed_kit(tmp_path
 
 async def test_the_command_exits_and_names_a_wrong_replica(tmp_path):
     replicas = [await FakeReplica(seed, max_loras=slots).start() for seed, slots in enumerate((6, 5))]
-    arguments = ["proxy", "--port", 0, "--max-staleness", 4, *(f"--replica={replica.url}" for replica in replicas)]
+    arguments = [
+        "proxy",
+        "--port",
+        0,
+        "--max-staleness",
+        4,
+        "--context",
+        4096,
+        *(f"--replica={replica.url}" for replica in replicas),
+    ]
     with Command(tmp_path / "log", *arguments) as command:
         assert await asyncio.to_thread(command.finish) == 2
     assert f"replica 1 ({replicas[1].url}) has --max-loras 5" in command.output

@@ -1,7 +1,7 @@
 """Replicas join a running proxy through the replicas file."""
 
-from support.fake_replica import FakeReplica
-from support.rig import eventually
+from harness.replica import FakeReplica
+from harness.rig import eventually
 
 
 async def start_with_file(rig, path, replicas):

@@ -4,14 +4,13 @@ import asyncio
 
 import pytest
 
-from lorakit.runfolder import read_rows
+from harness.replica import FakeReplica
+from harness.rig import eventually, read_rows
 from lorasync.proxy import forward
 from lorasync.sync import policy
-from lorasync.sync.versions import supersedes
-from support.fake_replica import FakeReplica
-from support.rig import eventually
+from lorasync.sync.versions import EVAL_PREFIX, supersedes
 
-EVAL = "lorasync-eval-10"
+EVAL, LATER_EVAL = f"{EVAL_PREFIX}10", f"{EVAL_PREFIX}20"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ EVAL = "lorasync-eval-10"
         (EVAL, "blue", False),
         (EVAL, "trl-policy-v1", False),
         ("trl-policy-v11", EVAL, False),
-        ("lorasync-eval-20", EVAL, False),
+        (LATER_EVAL, EVAL, False),
     ],
 )
 def test_only_a_later_version_of_the_same_policy_stands_in(new, old, expected):
@@ -38,7 +37,7 @@ def test_only_a_later_version_of_the_same_policy_stands_in(new, old, expected):
 
 async def test_neither_is_answered_by_the_others_weights(rig):
     await rig.start(records=rig.bucket)
-    for effect, name in enumerate(["v1", "v2", EVAL, "lorasync-eval-20"], 1):
+    for effect, name in enumerate(["v1", "v2", EVAL, LATER_EVAL], 1):
         await rig.load(name, effect)
     await rig.unload("v1")
     await rig.unload(EVAL)
@@ -50,7 +49,7 @@ async def test_neither_is_answered_by_the_others_weights(rig):
         return await rig.call("POST", "/v1/completions", json=body, headers=headers)
 
     assert (await score("v1")).status == 404
-    assert (await score("lorasync-eval-20")).json["weights"] == 4
+    assert (await score(LATER_EVAL)).json["weights"] == 4
     await rig.unload("v2")
     assert (await rig.rollout("v1")).status == 404
     await rig.stop_proxy()
@@ -131,7 +130,7 @@ async def test_a_replica_that_lacks_it_is_still_waited_for(rig):
     load = asyncio.create_task(rig.load("v1"))
     await eventually(lambda: "v1" in rig.replicas[0].adapters)
     assert not (await asyncio.wait([load], timeout=0.2))[0]
-    rig.gateways[1].bucket.lag_s = 0
+    rig.replicas[1].mount.lag_s = 0
     await load
     assert rig.events("published")[-1]["lacking"] == []
 
@@ -141,5 +140,5 @@ async def test_it_does_not_count_for_or_against_inert_versions(rig, trainers, ev
     await rig.start(1)
     for number in range(5):
         await rig.load(f"v{number}", trainers)
-        await rig.load(f"lorasync-eval-{number}", evaluations)
+        await rig.load(f"{EVAL_PREFIX}{number}", evaluations)
     assert len(rig.events("warning")) == warnings

@@ -1,8 +1,8 @@
 import pytest
 
+from harness.replica import FakeReplica
+from harness.rig import eventually
 from lorasync.sync import Expected, lora_rank_limit, slots_needed
-from support.fake_replica import FakeReplica
-from support.rig import eventually
 
 
 @pytest.mark.parametrize(
@@ -12,6 +12,7 @@ from support.rig import eventually
         ({"max_loras": 5}, "--max-loras 5, and the trainer needs 6"),
         ({"max_lora_rank": 1}, "--max-lora-rank 1, and the trainer needs 8"),
         ({"logprobs_mode": "raw_logprobs"}, "--logprobs-mode raw_logprobs"),
+        ({"max_model_len": 4095}, "--max-model-len 4095, and the trainer needs 4096"),
         ({"data_parallel_size": 2}, "--data-parallel-size"),
         ({"enable_lora": False}, "--enable-lora"),
         ({"dev_mode": False}, "VLLM_SERVER_DEV_MODE"),
@@ -19,7 +20,7 @@ from support.rig import eventually
 )
 async def test_a_wrong_replica_is_named(rig, settings, complaint):
     replicas = [FakeReplica(0, max_lora_rank=8), FakeReplica(1, **{"max_lora_rank": 8} | settings)]
-    await rig.start(replicas, wait=False, expected=Expected("base", max_staleness=4, rank=4))
+    await rig.start(replicas, wait=False, expected=Expected("base", max_staleness=4, rank=4, context=4096))
     health = await rig.call("GET", "/health")
     assert health.status == 503 and complaint in health.text
     assert "replica 1" in health.text and "replica 0" not in health.text

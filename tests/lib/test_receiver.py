@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import pytest
 
 from lorasync.sync import receiver
-from lorasync.sync.receiver import CONFIG, FOLDER_ENV, LIMIT_ENV, ROUTE, SECRET_ENV, WEIGHTS, Receiver
+from lorasync.sync.receiver import CONFIG, FOLDER_ENV, LIMIT_ENV, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS, Receiver
 
 DATA = b"weights" + b"{}"
 WHOLE = {"size": 9, "offset": 0, "weights": 7, "sha256": hashlib.sha256(DATA).hexdigest()}
@@ -36,7 +36,7 @@ class Client:
         async def send(message):
             sent.append(message)
 
-        headers = {b"x-lorasync-secret": secret, b"content-length": announced and b"%d" % announced}
+        headers = {SECRET_HEADER.encode(): secret, b"content-length": announced and b"%d" % announced}
         scope = {"type": "http", "method": method, "path": ROUTE + path, "query_string": urlencode(query).encode()}
         await self.receiver(scope | {"headers": [h for h in headers.items() if h[1] is not None]}, receive, send)
         return sent[0]["status"], json.loads(sent[1]["body"])

@@ -7,8 +7,8 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakit.local.gateway import Fault
-from support.rig import Rig, eventually
+from harness.gateway import Fault
+from harness.rig import Rig, eventually
 
 NAMES = st.sampled_from(["a", "b"])
 REPLICAS = st.integers(1, 2)  # replica 0 stays healthy, so that every load can succeed

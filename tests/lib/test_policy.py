@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from lorakit.local.gateway import Fault
+from harness.gateway import Fault
+from harness.rig import eventually
 from lorasync.sync import policy
 from lorasync.sync.policy import Probe, judge
-from support.rig import eventually
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -49,7 +49,7 @@ async def test_a_witness_that_comes_late_still_bars(rig):
     rig.replicas[0].ignores_adapters = True
     rig.late(1, 3600, miss_s=0)
     await rig.load("v1")
-    rig.gateways[1].bucket.lag_s = 0
+    rig.replicas[1].mount.lag_s = 0
     await eventually(lambda: rig.serving("v1") == {1})
 
 

@@ -12,13 +12,15 @@ import shutil
 
 import pytest
 
-from lorakit.local.gateway import Fault
-from support.rig import eventually
+from harness.gateway import Fault
+from harness.rig import eventually
+from lorasync.sync.receiver import ROUTE
+from lorasync.sync.versions import EVAL_PREFIX
 
 SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "3")))
 SYNCS, STALENESS = 10, 2
 PATHS = ["/", "/health", "/metrics", "/v1/load", "/v1/unload", "/reset", "/v1/models", "/v1/completions", "/resume"]
-DELIVERY_PATHS = ["/lorasync/adapters", "/lorasync/adapters/"] * 2
+DELIVERY_PATHS = [ROUTE, f"{ROUTE}/"] * 2
 
 
 class Storm:
@@ -58,7 +60,7 @@ class Storm:
 
     async def evaluate(self, rng):
         for number in itertools.takewhile(lambda _: not self.over, itertools.count()):
-            name = f"lorasync-eval-{number}"
+            name = f"{EVAL_PREFIX}{number}"
             await self.load(name)
             await self.ask(name)
             await asyncio.gather(self.ask(name), self.unload(name))
@@ -74,7 +76,7 @@ class Storm:
         answer = await self.rig.rollout(name)
         self.answers[answer.status] += 1
         if answer.status != 200:
-            unloaded_evaluation = name.startswith("lorasync-eval") and name not in self.live
+            unloaded_evaluation = name.startswith(EVAL_PREFIX) and name not in self.live
             assert answer.status >= 500 or unloaded_evaluation, (name, answer.text)
             return
         served, weights = answer.json["model"], answer.json["weights"]

@@ -1,0 +1,17 @@
+"""These tests need only `lib`, pytest, pytest-asyncio and hypothesis. For a copy, see harness/__init__.py."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness.rig import Rig
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with Rig(tmp_path) as rig:
+        yield rig
