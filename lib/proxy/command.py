@@ -50,6 +50,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--model", "refuse a replica that serves another model")
     add("--max-staleness", "refuse a replica with too few adapter slots for this", type=int)
     add("--rank", "refuse a replica whose rank limit is below this", type=int)
+    add("--context", "refuse a replica whose --max-model-len is below this", type=int)
     add("--logprobs-mode", "refuse any other", default=Expected.logprobs_mode)
     for name, meaning in TIMINGS.items():
         flag = "--" + name.replace("_", "-")

@@ -47,7 +47,7 @@ class ProxyConfig:
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
         _at_least(0, imbalance=self.imbalance, max_staleness=self.expected.max_staleness)
-        _at_least(1, rank=self.expected.rank)
+        _at_least(1, rank=self.expected.rank, context=self.expected.context)
         for replica in self.replicas:
             self.token_for(replica)
         secret_for(self.transport)

@@ -25,6 +25,7 @@ class Expected:
     max_staleness: int | None = None
     rank: int | None = None
     logprobs_mode: str = "processed_logprobs"
+    context: int | None = None  # the most tokens in a prompt and its reply
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> I
     mode = info.get("model_config", "logprobs_mode")
     if mode != expected.logprobs_mode:
         yield f"has --logprobs-mode {mode}, not {expected.logprobs_mode}"
+    length = info.get("model_config", "max_model_len")
+    if length and length < (expected.context or 0):
+        yield f"has --max-model-len {length}, and the trainer needs {expected.context}"
     if (info.get("parallel_config", "data_parallel_size") or 1) > 1:
         yield "has --data-parallel-size above 1, so a load would reach only one of its engines"
     if not info.config.get("lora_config"):
