@@ -27,7 +27,7 @@ def execute(notebook: Path, result: Path, **parameters: Any) -> Any:
         result,
         parameters,
         kernel_name="python3",
-        cwd=HERE,
+        cwd=result.parent,
         execution_timeout=1800,
         **quiet,
     )

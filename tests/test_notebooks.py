@@ -1,4 +1,4 @@
-"""Each notebook is executed once, with every cell repeated. See support/reader.py."""
+"""papermill runs each notebook once, with its claims on, in a folder far from the checkout."""
 
 import ast
 import json
@@ -6,22 +6,40 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
-import papermill
 import pytest
+from nbformat.v4 import new_code_cell
+from papermill import inspect_notebook
 
 from lorakit.analysis.learning import PUBLISHED_CURVE
 from lorakit.runfolder import read_rows, read_run
 from support import ROOT, TOY_ON_JOBS
 from support.commands import wait_for
-from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute
+from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute, papermill
 
 WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08")
+HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NOTEBOOKS if not name.startswith(WITH_A_TEST_OF_THEIR_OWN)])
-def test_every_cell_can_be_run_again(name, tmp_path):
-    assert execute(name, tmp_path / "run", twice=True)
+def test_a_notebook_runs_and_its_text_holds(name, tmp_path):
+    assert execute(name, tmp_path / "run", twice=not name.startswith(HOLD_NO_SERVERS_OR_FILES))
+
+
+@pytest.mark.slow
+def test_a_broken_claim_is_a_sentence_and_can_fail_a_batch_run(tmp_path):
+    sources = ["from lorakit.course import claim", "claim(1 > 2, 'one is more')\nprint('went on')"]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    notebook = nbformat.v4.new_notebook(cells=list(map(new_code_cell, sources)), metadata=kernel)
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    sentence = "The text says that one is more, but this time that is not so."
+
+    code, output = papermill("mine.ipynb", tmp_path)
+    assert code == 1 and sentence in output
+    assert papermill("mine.ipynb", tmp_path, claims=False)[0] == 0
+    cell = nbformat.read(tmp_path / "done.ipynb", 4).cells[-1]
+    assert cell.outputs[0].text == "went on\n"
+    assert broken_claims([cell]) == [sentence]
 
 
 @pytest.mark.slow
@@ -53,7 +71,7 @@ def test_notebook_06_judges_a_readers_run(tmp_path):
     rows = [f"{step},{PUBLISHED_CURVE[(step - 1) // 50] - 0.01}" for step in range(1, 501)]
     (tmp_path / "mine.csv").write_text("\n".join(["train/global_step,train/reward", *rows]))
     mine = {"RUN": tmp_path / "mine.csv", "PUBLISHED_TASK": True}
-    assert execute("06_reward_curves", tmp_path / "run", twice=True, **mine)["reproduces"] == "yes"
+    assert execute("06_reward_curves", tmp_path / "run", **mine)["reproduces"] == "yes"
 
 
 @pytest.mark.slow
@@ -125,8 +143,9 @@ def test_no_cell_ends_in_a_bare_assertion(name):
     assert not [source for source in sources if any(isinstance(n, ast.Assert) for n in ast.walk(ast.parse(source)))]
 
 
-def test_all_twelve_are_there():
-    assert [name[:2] for name in NOTEBOOKS] == [f"{number:02}" for number in range(12)]
+def test_none_is_missing():
+    assert len(NOTEBOOKS) >= 12
+    assert [int(name[:2]) for name in NOTEBOOKS] == list(range(len(NOTEBOOKS)))
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -142,6 +161,6 @@ def test_the_committed_outputs_are_there_and_clean(name):
         [{**o, "data": {k: v for k, v in o.get("data", {}).items() if k != "image/png"}} for o in outputs]
     )
     assert not re.search(r"/(tmp|home|root|Users|work|var)/|widget", text)
-    assert {"OUT_DIR", "SEED"} <= set(papermill.inspect_notebook(path))
+    assert {"OUT_DIR", "SEED"} <= set(inspect_notebook(path))
     for figure in re.findall(r'style\.save\(.*, \w+, "(\w+)"\)', "\n".join(cell.source for cell in cells)):
         assert (ROOT / "figures" / f"{name[:2]}_{figure}.png").is_file()

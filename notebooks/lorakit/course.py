@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,12 +28,14 @@ def out_folder(chosen: str | Path, default: str) -> Path:
 def claim(holds: Any, that: str) -> None:
     """Check something that the text says. `that` completes "The text says that ...".
 
-    If it does not hold, one sentence follows the cell's output and nothing is raised.
-    `make run` and the tests look for that sentence, and fail.
+    If it does not hold, one sentence follows the cell's output, and the notebook goes on.
+    With LORASYNC_STRICT_CLAIMS=1 in the environment it is an error, which fails a batch run.
     """
     if holds:
         return
     sentence = f"The text says that {that}, but this time that is not so."
+    if os.environ.get("LORASYNC_STRICT_CLAIMS") == "1":
+        raise AssertionError(sentence)
     shell = get_ipython()
 
     def say(_: Any) -> None:

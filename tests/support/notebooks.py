@@ -7,6 +7,7 @@ import nbformat
 
 from support import ROOT
 from support.commands import Command
+from support.reader import as_a_learner_runs_it
 
 FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("[0-9][0-9]_*.ipynb"))
@@ -21,22 +22,29 @@ def broken_claims(cells):
     return [output.data["text/plain"] for output in outputs if output.get("metadata", {}).get("broken_claim")]
 
 
-def execute(name, out, *, twice=False, then=(), claims=True, env=None, **parameters):
-    """Returns results.json. No process may be left afterwards, and with `claims` all of the text must hold.
+def papermill(notebook, out, *, claims=True, env=None, **parameters):
+    """Runs the plain command in the folder `out`, where it writes done.ipynb. Returns its exit code and output.
 
-    It runs through papermill, as from a shell, or with `twice` as support/reader.py describes. `then` is that
-    script's CODE and TAG.
+    No process may be left afterwards. With `claims`, text that does not hold is an error.
+    """
+    values = json.dumps(parameters, default=str)
+    arguments = ["-m", "papermill", notebook, "done.ipynb", "--execution-timeout", 900, "-y", values]
+    env = {"LORASYNC_STRICT_CLAIMS": "1" if claims else "", **(env or {})}
+    with Command(out / "log", *arguments, program=[sys.executable], env=env, cwd=out) as command:
+        return command.finish(), command.output
+
+
+def execute(name, out, *, twice=False, then=(), **options):
+    """Runs one of the course's notebooks through papermill, far from the checkout. Returns its results.json.
+
+    With `twice`, papermill gets a copy whose cells are repeated and interrupted: see support/reader.py.
     """
     out.mkdir()
-    parameters = json.dumps({"OUT_DIR": out / "out", **parameters}, default=str)
-    arguments = [FOLDER / f"{name}.ipynb", out / "done.ipynb"]
+    notebook = FOLDER / f"{name}.ipynb"
     if twice:
-        arguments = ["-P", ROOT / "tests/support/reader.py", *arguments, parameters, *then]
-    else:
-        arguments = ["-m", "papermill", *arguments, "--cwd", FOLDER, "--execution-timeout", 900, "-y", parameters]
-    with Command(out / "log", *arguments, program=[sys.executable], env=env) as command:
-        assert command.finish() == 0, command.output
-    if claims:
-        assert broken_claims(nbformat.read(out / "done.ipynb", 4).cells) == []
+        nbformat.write(as_a_learner_runs_it(notebook, then), out / notebook.name)
+        notebook = out / notebook.name
+    code, output = papermill(notebook, out, **{"OUT_DIR": "out"} | options)
+    assert code == 0, output
     assert list(out.glob("out/*.png"))
     return json.loads((out / "out/results.json").read_text())

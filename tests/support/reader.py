@@ -1,54 +1,69 @@
-"""Runs a notebook as a learner does: reader.py NOTEBOOK RESULT PARAMETERS_AS_JSON [CODE TAG].
+"""Copies a notebook with its cells in the order in which a learner runs them, for papermill to execute.
 
 Every cell runs twice. One tagged `interrupt` is first started and interrupted after three seconds, or with
-`interrupt-N` after N. One tagged `costly` runs to its end only once. At the end, in the same kernel, CODE stands for
-a reader's edit, and the cells with TAG run once more.
+`interrupt-N` after N. One tagged `costly` runs to its end only once.
 """
 
-import asyncio
-import copy
-import json
-import sys
-from pathlib import Path
+import inspect
 
 import nbformat
-from nbclient import NotebookClient
-from papermill.iorw import load_notebook_node
-from papermill.parameterize import parameterize_notebook
+from nbformat.v4 import new_code_cell
 
 
-def repeated(cells):
-    for cell in cells:
-        for tag in cell.metadata.tags:
-            if tag.startswith("interrupt"):
-                doomed = copy.deepcopy(cell)
-                doomed.metadata.update(tags=["raises-exception"], interrupt_s=float(tag.partition("-")[2] or 3))
-                yield doomed
-        for _ in range(1 if "costly" in cell.metadata.tags else 2):
-            yield copy.deepcopy(cell)
+def interrupt_next_cell(seconds):
+    """Runs in the kernel. Returns a function to call after that cell."""
+    import os
+    import signal
+    import threading
+
+    from IPython import get_ipython
+
+    shell, interrupted = get_ipython(), threading.Event()
+
+    def interrupt():
+        interrupted.set()
+        os.killpg(os.getpid(), signal.SIGINT)  # as Jupyter does: the kernel leads a process group of its own
+
+    def start(_):
+        shell.events.unregister("pre_run_cell", start)
+        timer.start()
+
+    def finish():
+        timer.cancel()
+        shell.set_custom_exc((), None)
+        assert interrupted.is_set(), "the cell above ended before it could be interrupted"
+
+    timer = threading.Timer(seconds, interrupt)
+    shell.events.register("pre_run_cell", start)
+    # papermill fails on any cell that shows a traceback, whatever its tags.
+    shell.set_custom_exc((BaseException,), lambda _shell, kind, *_, **__: print("ended by", kind.__name__))
+    return finish
 
 
-async def read(path, result, parameters, edit=None, tag=None):
-    notebook = parameterize_notebook(load_notebook_node(str(path)), parameters)
+def _tags(cell):
+    return cell.metadata.get("tags", [])
+
+
+def _repeated(cell):
+    if "parameters" in _tags(cell):  # a second one would undo papermill's values
+        yield new_code_cell(cell.source, metadata={"tags": ["parameters"]})
+        return
+    for tag in _tags(cell):
+        if tag.startswith("interrupt"):
+            seconds = float(tag.partition("-")[2] or 3)
+            yield new_code_cell(f"{inspect.getsource(interrupt_next_cell)}\n_finish = interrupt_next_cell({seconds})")
+            yield new_code_cell(cell.source, metadata={"tags": ["raises-exception"]})
+            yield new_code_cell("_finish()")
+    for _ in range(1 if "costly" in _tags(cell) else 2):
+        yield new_code_cell(cell.source)
+
+
+def as_a_learner_runs_it(path, then=()):
+    """`then` holds pairs of code and a tag. At the end the code, a reader's edit, runs; then the cells with the tag."""
+    notebook = nbformat.read(path, 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    notebook.cells = list(repeated(cells))
-    if edit:
-        notebook.cells += [nbformat.v4.new_code_cell(edit), *(cell for cell in cells if tag in cell.metadata.tags)]
-    for number, cell in enumerate(notebook.cells):
-        cell.id, cell.outputs = str(number), []
-    client = NotebookClient(notebook, timeout=900, kernel_name="python3", resources={"metadata": {"path": path.parent}})
-    try:
-        async with client.async_setup_kernel():
-            for number, cell in enumerate(notebook.cells):
-                running = asyncio.ensure_future(client.async_execute_cell(cell, number))
-                if "interrupt_s" in cell.metadata:
-                    await asyncio.wait([running], timeout=cell.metadata.interrupt_s)
-                    assert not running.done(), f"this cell ended before it could be interrupted:\n{cell.source}"
-                    await client.km.interrupt_kernel()
-                await running
-    finally:
-        nbformat.write(notebook, result)
-
-
-if __name__ == "__main__":
-    asyncio.run(read(Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]), *sys.argv[4:]))
+    notebook.cells = [copy for cell in cells for copy in _repeated(cell)]
+    for edit, tag in zip(then[::2], then[1::2], strict=True):
+        again = [cell.source for cell in cells if tag in _tags(cell)]
+        notebook.cells += map(new_code_cell, [edit, *again])
+    return notebook
