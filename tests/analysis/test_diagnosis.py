@@ -50,6 +50,34 @@ def test_trl_1_20s_own_replica_figures_are_enough():
         assert diagnose(by_step([times | fleet | {"rollout/vllm_queued_requests": queued}] * 10)).verdict == verdict
 
 
+def starved(**parts):
+    """Ten steps that wait half of the time, with 60 requests open."""
+    steps = [{"time": step, "perf/fwd_bwd_s": 0.5, "perf/rollout_wait_s": 0.5} for step in range(10)]
+    fleet = pd.DataFrame([{"time": step, "replica": 0, "open": 60, "running": 60, "waiting": 0} for step in range(10)])
+    return by_step(steps, replicas=fleet, **parts)
+
+
+def test_an_evaluations_requests_do_not_count_towards_the_cap():
+    training = [{"time": step, "seconds": 2.0} for step in range(10)]
+    evaluation = [{"time": step, "seconds": 1.0, "purpose": "eval"} for step in range(10)]
+    before_the_first_step = [{"time": -1, "seconds": 99.0, "purpose": "eval"}]
+
+    def found(rows):
+        return diagnose(starved(recipe={"in_flight": 64}, routing=pd.DataFrame(rows)))
+
+    assert found(training + before_the_first_step).verdict == "capped by requests in flight"
+    assert found(training + evaluation).verdict == "waiting for rollouts"
+    assert "40 requests in flight, of 64" in str(found(training + evaluation))
+
+
+def test_a_run_on_one_cpu_is_not_told_to_add_ranks_or_age():
+    recipe = {"device": "cpu", "lookahead": 1, "in_flight": 128}
+    assert diagnose(starved(recipe=recipe)).next.startswith("lower max_tokens, or use a GPU")
+    assert "lookahead=2" in diagnose(starved(recipe=recipe | {"replica_urls": ["http://replica"]})).next
+    busy = by_step([{"perf/fwd_bwd_s": 5, "perf/rollout_wait_s": 0, "batch/samples_per_row": 1}] * 10, recipe=recipe)
+    assert diagnose(busy).next.startswith("use a GPU")
+
+
 def test_a_log_of_every_tenth_step_does_not_make_up_the_syncs_share():
     run = load_run(RUNS / "bottlenecks/sync-bound")
     rows = run.metrics.rolling(4, min_periods=1).mean().iloc[3::4]
@@ -89,6 +117,14 @@ def test_a_model_whose_kl_is_high_but_steady_is_not_flagged():
     assert {policy_mismatch(by_step({"kl": kl[:steps]})).verdict for steps in range(30, 41)} == {"no"}
 
 
+def test_after_a_passed_policy_check_a_growing_kl_takes_40_steps_to_be_suspected():
+    kl, passed = [1e-4] * 15 + [0.01] * 25, pd.DataFrame([{"event": "serving", "gap": 1.0}])
+    found = [policy_mismatch(by_step({"kl": kl[:steps]}, events=passed)) for steps in (24, 30, 40)]
+    assert [finding.verdict for finding in found] == ["unknown", "unknown", "suspected"]
+    assert "the policy check found no fault" in found[0].reason
+    assert policy_mismatch(by_step({"kl": kl[:30]})).verdict == "suspected"
+
+
 def test_the_policy_checks_finding_and_a_wrong_start_are_flagged():
     events = pd.DataFrame([{"event": "barred", "replica": 1, "name": "v2"}, {"event": "published", "name": "v2"}])
     assert "replica 1 " in policy_mismatch(by_step({"kl": [0.0]}, events=events)).reason
@@ -124,5 +160,5 @@ def test_the_command_writes_figures_even_from_rewards_alone(tmp_path, capsys):
     assert main(["report", str(tmp_path / "a.csv")]) == 0
     assert "Bottleneck: unknown" in capsys.readouterr().out
     written = {file.name for file in (tmp_path / "a-report").iterdir()}
-    assert written == {"report.html", "report.txt", "learning.png", "speed.png"}
+    assert written == {"report.html", "report.txt", "report.md", "learning.png", "speed.png"}
     assert main(["report", str(tmp_path / "a-report")]) == 2

@@ -1,6 +1,8 @@
 """report.html in a real browser."""
 
+import html
 import os
+import re
 
 import pytest
 
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.slow
 MARKUP = (
     "\n</script><script>window.ran = 1</script><!--<script><img src=x.png onerror='window.ran = 1'>"
     '<b>bold</b> &amp; "quotes" `${1}` $& {/* the data */} \u2028 数学 🙂 \\u003c'
+    "</pre></noscript></iframe><!-- the text -->\x1b[2J"
 )
 
 
@@ -72,8 +75,7 @@ def test_groups_are_filtered_by_step_reward_and_text(browser, out):
     assert shows(rows[rows.reward == 1]) and set(browser.texts("mark")) == {"\\boxed{"}
 
     browser.click("#clear")
-    browser.click(".chart.wide svg")
-    assert browser.texts(".group summary b") == ["step 19"] * 2
+    assert shows(load_run(out).rollouts)
 
 
 def test_a_held_out_problem_is_shown_early_and_late(browser, out):
@@ -92,30 +94,80 @@ def test_whatever_a_run_holds_stays_text_on_the_page_and_in_a_notebook(browser, 
     row = {"step": 41, "prompt": MARKUP, "answer": MARKUP, "completion": MARKUP, "reward": None, "replica": None}
     append_rows(folder / "rollouts.jsonl", [row | {"group": 0, "rewards": {MARKUP: None, "b": float("nan")}}])
     append_rows(folder / "eval_rollouts.jsonl", [row | {"problem": 0}])
+    append_rows(folder / "metrics.jsonl", [{"step": 41, "reward": 1, f"rewards/{MARKUP[1:]}": 1, "rewards/b": 1}])
     report = write_report(folder)
-    browser.open(report.folder / "report.html")
+    browser.open(page := report.folder / "report.html")
     assert browser.texts(".group[open] pre") == [MARKUP, MARKUP] and browser.texts("#late-tries pre") == [MARKUP]
     assert browser.texts("h1") == ["<i>run"] and MARKUP in browser.texts("#settings td")
     assert browser.texts("img") == [] and browser.run("window.ran") is None
 
     (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report._repr_html_()}", encoding="utf-8")
     browser.open(tmp_path / "notebook.html")
-    assert browser.run("document.querySelector('iframe').srcdoc") == (report.folder / "report.html").read_text()
-    assert browser.run("document.body.children.length") == 1
+    assert browser.run("document.querySelector('iframe').srcdoc") == page.read_text()
+    assert not browser.run("document.querySelector('pre').checkVisibility()")
+    browser.run("document.querySelectorAll('iframe, style').forEach((node) => node.remove())")  # as if untrusted
+    assert "Trust Notebook" in browser.run("document.body.innerText") and browser.texts("pre") == [report.text]
+
+    scriptless = f'<iframe sandbox="allow-same-origin" srcdoc="{html.escape(page.read_text())}"></iframe>'
+    (tmp_path / "viewer.html").write_text(f"<meta charset=utf-8>{scriptless}", encoding="utf-8")
+    browser.open(tmp_path / "viewer.html")
+    shown = browser.run("document.querySelector('iframe').contentDocument.body.innerText")
+    assert "Trust HTML" in shown and shown.endswith(report.text)
 
 
-def test_several_runs_are_drawn_together_with_the_settings_that_differ(browser, out, tmp_path):
-    other = made_up_run(tmp_path / "first", learning_rate=0.01)
+@pytest.fixture(scope="module")
+def several(out, tmp_path_factory):
+    """Two seeds of one recipe, a run of another whose reward stays at 0, and a bare log."""
+    folder = tmp_path_factory.mktemp("several")
+    seed, other = made_up_run(folder / "seed", seed=1), made_up_run(folder / "other", learning_rate=0.01)
+    append_rows(other / "metrics.jsonl", [{"step": s, "reward": 0, "batch/groups_per_step": 4} for s in range(1, 41)])
     bare = ROOT / "data/runs/bottlenecks/capped/metrics.jsonl"
-    browser.open(write_report([out, other, bare], tmp_path / "all").folder / "report.html")
-    assert browser.texts("#differences td") == ["learning_rate", "0.003", "0.01", "not recorded"]
-    assert browser.texts("#verdicts summary").count("trainer-bound") == 2
-    labels = browser.texts(".chart.wide .legend span")
-    assert len(set(labels)) == 5 and labels[-1] == "metrics: training"
+    return write_report([out, seed, other, bare], folder / "all").folder / "report.html"
 
-    evaluated = made_up_run(tmp_path / "evaluated", eval_dataset="toy")
-    browser.open(write_report([evaluated, bare.parent]).folder / "report.html")  # from before that key
-    assert {"eval_dataset", "eval_every"} & set(browser.texts("#differences code")) == {"eval_dataset"}
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_several_runs_are_compared_in_a_table_and_none_is_cut_off(browser, several, width):
+    browser.open(several, width)
+    assert browser.texts("#compared td[data-heading=learning_rate]") == ["●\xa00.003", "●\xa00.01", "●\xa0not recorded"]
+    assert browser.texts("#compared td[data-heading=seeds]") == ["2", "1", "1"]
+    assert browser.texts("#verdicts summary b").count("trainer-bound") == 2
+    assert browser.texts(".chart.wide .legend > span")[0] == "●\xa0learning_rate=0.003"
+    browser.run("document.querySelectorAll('details').forEach((node) => node.open = true)")
+    edges = browser.run("[...document.querySelectorAll('td, .card')].map((node) => node.getBoundingClientRect().right)")
+    assert max(edges) <= width
+
+
+def test_a_click_on_a_runs_curve_opens_that_runs_rollouts(browser, several):
+    browser.open(several)
+    browser.enter("text", "left over")
+    browser.click(".chart.wide path[stroke='#E69F00']")  # at its middle, between steps 20 and 21
+    assert re.match(r"Step 2[01] of other: 2 of its 4 groups", browser.texts("#clicked")[0])
+    assert browser.texts("#groups-run :checked") == ["other"] and len(browser.texts(".group")) == 2
+
+
+def test_charts_follow_their_box_on_a_page_that_was_loaded_while_hidden(browser, out, tmp_path):
+    hidden = (out / "report/report.html").read_text().replace("<main>", "<main hidden>")
+    (tmp_path / "hidden.html").write_text(hidden)
+    browser.open(tmp_path / "hidden.html")
+    browser.run("document.querySelector('main').hidden = false")
+    browser.wait_until_drawn()
+    assert browser.run("document.querySelector('.chart.wide svg').viewBox.baseVal.width") > 1000
+    browser.click(".chart.wide circle:nth-of-type(2)")  # the evaluation of step 10
+    assert browser.texts(".group summary b") == ["step 10"] * 2
+
+
+def test_a_run_with_tools_shows_its_calls_its_rewards_and_what_broke_off(browser, tmp_path):
+    folder = made_up_run(tmp_path / "run", steps=4)
+    figures = {"reward": 0, "tools/call_frequency": 1.5, "rewards/Desk": 0}
+    names = {3: "rewards/BoxedReward", 4: "rewards/boxed"}
+    append_rows(folder / "metrics.jsonl", [{"step": step, name: 1, **figures} for step, name in names.items()])
+    row = {"step": 4, "group": 9, "prompt": "?", "completion": "f()", "reward": 0, "finish_reason": "tool_error"}
+    append_rows(folder / "rollouts.jsonl", [row])
+    browser.open(write_report(folder).folder / "report.html")
+    assert "Tool calls a rollout" in browser.texts(".chart h3")
+    assert sorted(browser.texts(".chart:has([aria-label='Each reward']) .legend span")) == ["Desk", "boxed"]
+    browser.enter("kind", "broken")
+    assert browser.texts(".group .bad") == ["broken off: a tool call failed"] and len(browser.texts(".group")) == 1
 
 
 def test_a_large_run_is_sampled_from_end_to_end_and_says_so(browser, tmp_path):

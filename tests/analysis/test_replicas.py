@@ -38,6 +38,15 @@ def test_the_replica_with_other_weights_is_named_and_stays_named(case, by_step):
         assert verdict == "suspected" and "replica 1 " in reason and "replica 0" not in reason
 
 
+@pytest.mark.parametrize("setting", [{"top_p": 0.9}, {"top_k": 1}, {"min_p": 0.1}, {"repetition_penalty": 1.1}])
+def test_nobody_is_blamed_where_sampling_biases_the_distance(setting):
+    metrics = stored("base model, seed 0").metrics
+    verdict, reason = policy_mismatch(Run("run", metrics, {"trl": setting}))
+    assert verdict == "unknown" and f"trl.{next(iter(setting))}," in reason and "`kl` are biased" in reason
+    all_off = {"top_p": 1, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+    assert policy_mismatch(Run("run", metrics, {"trl": all_off})).verdict == "suspected"
+
+
 def test_a_slow_run_is_not_cleared_before_its_fault_can_show():
     assert "no" not in {policy_mismatch(stored("base model at 4e-5", steps)).verdict for steps in range(9, 110, 10)}
 

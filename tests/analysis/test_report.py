@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 
 from lorakit.analysis import Run, equal_rewards, load_run, plots, write_report
+from lorakit.analysis.learning import PUBLISHED_TASK
 from lorakit.analysis.report import summary
+from lorakit.analysis.verdicts import verdicts
 from lorakit.errors import InputError
 from lorakit.runfolder import append_rows
 from support import ROOT
@@ -59,6 +61,43 @@ def test_held_out_scores_abandoned_rollouts_and_grader_failures_are_told(tmp_pat
     assert "Held-out score: 0.200 to 0.900" in text and "0.900 ± 0.040 at step 40" in text
     assert "Abandoned rollouts: 27" in text and "7 on replica 0, 20 on replica 1" in text
     assert "Grader failures: 4" in text
+
+
+def test_replies_that_are_cut_off_come_first_though_some_groups_differ():
+    first = summary(with_metrics({"completions/clipped_ratio": 0.72})).split("\n\n")[1]
+    assert first.startswith("Replies cut off: 72% at max_tokens=48") and "Next: raise max_tokens" in first
+    learnt_to_be_brief = summary(with_metrics({"completions/clipped_ratio": [0.7] * 10 + [0.0] * 15}))
+    assert learnt_to_be_brief.index("Reward:") < learnt_to_be_brief.index("70% early on")
+    assert "cut off" not in summary(with_metrics({"completions/clipped_ratio": 0.05}))
+
+
+def test_each_of_several_rewards_is_shown_and_boxed_is_one_under_both_its_names():
+    resumed = {"rewards/BoxedReward": [0.25] * 12 + [None] * 13, "rewards/boxed": [None] * 12 + [0.75] * 13}
+    assert "went from" not in summary(with_metrics(resumed))
+    text = summary(with_metrics(resumed | {"rewards/tidy": 1.0}))
+    assert "`boxed` went from 0.250 to 0.750" in text and "`tidy` went from 1.000 to 1.000" in text
+
+
+@pytest.mark.parametrize(
+    ("scores", "error", "falling"),
+    [
+        ([0.5, 0.4], 0.04, True),
+        ([0.5, 0.4], None, True),
+        ([0.5, 0.49], 0.04, False),
+        ([0.5, 0.77, 0.68], 0.028, True),
+        ([0.5, 0.77, 0.72], 0.028, False),
+    ],
+)
+def test_a_falling_held_out_score_is_bad_news(scores, error, falling):
+    rows = pd.DataFrame({"step": range(len(scores)), "reward": scores, "reward_se": error})
+    first = verdicts(Run("run", load_run(STORED).metrics, evaluations=rows))[0]
+    assert (first.question, first.tone) == (("Held-out score", "bad") if falling else ("Reward", "plain"))
+
+
+def test_the_published_curve_is_left_out_where_it_does_not_apply():
+    run = load_run(STORED)
+    assert "published" not in summary(run) and "published curve" in summary(run, published_task=True)
+    assert "published curve" in summary(Run("run", run.metrics, run.recipe | PUBLISHED_TASK))
 
 
 def test_one_evaluation_of_one_problem_has_no_error_bar(tmp_path):

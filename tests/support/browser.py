@@ -67,6 +67,9 @@ class Browser:
         self.call("Page.navigate", url=path.as_uri())
         while not self.seen("Page.loadEventFired"):
             self._receive()
+        self.wait_until_drawn()
+
+    def wait_until_drawn(self):
         self.run("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def run(self, script):

@@ -7,8 +7,8 @@ from lorakit.recipe import Recipe
 
 
 def made_up_run(out, steps=40, groups=2, size=4, reply_bytes=0, routed=4, eval_every=10, **settings):
-    """The reward rises from 0.2 to 0.9. Each step has `groups` groups of `size` rollouts, and `routed` routing rows."""
-    rng = random.Random(0)
+    """The reward rises from 0.2 to 0.9. A step keeps `groups` groups, half of all, and `routed` routing rows."""
+    rng = random.Random(settings.get("seed", 0))
     padding = ("Let us think about $\\frac{a}{b} < c$ once more.\n" * reply_bytes)[:reply_bytes]
 
     def reply(a, chance):
@@ -44,6 +44,7 @@ def made_up_run(out, steps=40, groups=2, size=4, reply_bytes=0, routed=4, eval_e
         route |= {"prompt_tokens": 135, "cached_tokens": 128, "completion_tokens": 1000, "time": float(step)}
         runfolder.append_rows(out / "routing.jsonl", [route | {"replica": row % 2} for row in range(routed)])
         metrics = {"reward": sum(row["reward"] for row in rollouts) / len(rollouts), "reward_std": 0.4}
+        metrics["batch/groups_per_step"] = 2 * groups
         metrics |= {"kl": rng.uniform(1e-4, 2e-4), "completions/mean_length": 12, "sample/staleness_mean": 2}
         metrics |= {"perf/step_s": 1.2, "perf/fwd_bwd_s": 1, "perf/rollout_wait_s": 0.01, "perf/weight_sync_s": 0.1}
         runfolder.append_rows(out / runfolder.METRICS, [{"step": step, **metrics}])

@@ -39,6 +39,8 @@ class Evidence:
     checkpointing: bool | None = None
     sync: str | None = None
     lookahead: int = 0
+    eval_share: float = 0.0  # of the replicas' requests. `in_flight` counts only the rest
+    on_a_cpu: bool = False  # the trainer and the replicas, on the same one
 
 
 class Diagnosis(NamedTuple):
@@ -48,16 +50,20 @@ class Diagnosis(NamedTuple):
     missing: list[str]
 
     def __str__(self) -> str:
-        lines = [*self.evidence, *(f"Not in the records: {what}." for what in self.missing)]
-        return "\n".join([f"Bottleneck: {self.verdict}", *(f"  - {line}" for line in lines), f"  Next: {self.next}"])
+        return "\n  - ".join([f"Bottleneck: {self.verdict}", *self._reasons()]) + f"\n  Next: {self.next}"
+
+    def _reasons(self) -> list[str]:
+        return [*self.evidence, *(f"Not in the records: {what}." for what in self.missing)]
 
 
 def evidence_of(run: Run) -> Evidence:
     """Leaves out the first fifth of the steps, when the queue is still filling."""
     steady = run.metrics.iloc[max(1, len(run.metrics) // 5) :] if len(run.metrics) >= LEAST_STEPS else pd.DataFrame()
-    fleet = run.replicas
+    fleet, requests = run.replicas, run.routing.reindex(columns=["time", "seconds", "purpose"])
     if len(fleet) and "time" in steady:
-        fleet = fleet[fleet.time.between(steady.time.min(), steady.time.max())]
+        fleet, requests = (rows[rows.time.between(steady.time.min(), steady.time.max())] for rows in (fleet, requests))
+    eval_share = requests.seconds[requests.purpose == "eval"].sum() / (requests.seconds.sum() or 1)
+    fleet = fleet.assign(open=fleet.open * (1 - eval_share)) if "open" in fleet else fleet
 
     def mean(name: str) -> float | None:
         return float(steady[name].mean()) if name in steady and steady[name].notna().any() else None
@@ -92,6 +98,8 @@ def evidence_of(run: Run) -> Evidence:
         checkpointing=run.recipe.get("gradient_checkpointing"),
         sync=run.recipe.get("sync"),
         lookahead=run.recipe.get("lookahead", 0),
+        eval_share=float(eval_share),
+        on_a_cpu=run.recipe.get("device") == "cpu" and not any(map(run.recipe.get, ("replica_urls", "token_time_s"))),
     )
 
 
@@ -138,13 +146,17 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
         return "waiting for rollouts", "double in_flight, which is free. If that gains nothing, add a replica."
     cache = "" if seen.kv_usage is None else f", with {seen.kv_usage:.0%} of the KV cache in use"
     evidence.append(f"The replicas run {seen.running:.0f} requests, and {seen.waiting:.0f} wait behind them{cache}.")
+    if seen.eval_share > QUEUED:
+        evidence.append(f"{seen.eval_share:.0%} of them are evaluation's, which a higher eval_every would thin out.")
     if seen.waiting > QUEUED * (seen.running + seen.waiting) or (seen.kv_usage or 0) >= KV_FULL:
         return "generation-bound", "raise replicas, or max_num_seqs if the KV cache has room."
     if seen.in_flight is None or seen.in_flight_cap is None:
         missing.append("the cap on requests in flight")
         return "waiting for rollouts", "the replicas have room, so raise in_flight."
-    evidence.append(f"{seen.in_flight:.0f} requests are in flight, of {seen.in_flight_cap:.0f} allowed.")
+    evidence.append(f"Training has {seen.in_flight:.0f} requests in flight, of {seen.in_flight_cap:.0f} allowed.")
     if seen.in_flight < AT_THE_CAP * seen.in_flight_cap:
+        if seen.lookahead and seen.on_a_cpu:
+            return "waiting for rollouts", "lower max_tokens, or use a GPU. More lookahead would make rollouts older."
         if seen.lookahead:
             return "waiting for rollouts", f"set lookahead={seen.lookahead + 1}, for less waiting and older rollouts."
         return "waiting for rollouts", "neither replicas nor the cap hold it back. Time your reward: rollout/score_s."
@@ -155,6 +167,8 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
 
 
 def _faster_trainer(seen: Evidence) -> str:
+    if seen.on_a_cpu and not seen.checkpointing:
+        return "use a GPU, shorten the prompts and replies, or set skip_zero_advantages=true if it is off."
     if seen.samples_a_row is not None and seen.samples_a_row < 2:
         return "pack several samples into each row: set token_budget to a few times context, and lower accumulation."
     if seen.checkpointing:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lorasync.sync.policy import NOISE_16_BIT
 
+from ..trl_fields import SAMPLING
 from .replicas import STEPS_IN_A_ROW, outliers
 from .runs import Run
 
@@ -75,10 +76,12 @@ def policy_mismatch(run: Run) -> Finding:
     """Staleness keeps trainer and replicas a steady distance apart. A replica stuck on the base model falls behind."""
     if len(run.events) and len(barred := run.events[run.events.event == "barred"]):
         replicas = ", ".join(str(int(index)) for index in sorted(barred.replica.unique()))
-        reason = (
-            f"the policy check found replica {replicas} serving the base model, for {barred.name.nunique()} versions"
-        )
-        return Finding("yes", f"{reason}. It was kept from their rollouts. Restart it.")
+        reason = f"the policy check found replica {replicas} serving the base model, for {barred.name.nunique()}"
+        return Finding("yes", f"{reason} versions. It was kept from their rollouts. Restart it.")
+    trl = run.recipe.get("trl", {})
+    if keys := [f"trl.{key}" for key, off in SAMPLING.items() if trl.get(key) not in (off, None, 0, -1)]:
+        reason = f"with {' and '.join(keys)}, the replicas report other probabilities than the trainer computes"
+        return Finding("unknown", f"{reason}. So `ratio` and `kl` are biased, and say nothing of any replica.")
     found = outliers(run)
     if not found:
         return _from_all_replicas(run)
@@ -111,16 +114,19 @@ def _from_all_replicas(run: Run) -> Finding:
     if gaps.index[0] == 1 and gaps.iloc[0] > CLEARLY_APART[name]:
         reason = f"`{name}` is {gaps.iloc[0]:.2g} at step 1, when trainer and replicas should both be the base model"
         return Finding("suspected", f"{reason}. {check}")
+    probed = _probed(run)
     if len(gaps) < 30:
-        return Finding("unknown", f"`{name}` starts low, but {len(gaps)} steps are too few to see whether it grows.")
+        passed = "the policy check found no fault. " if probed else ""
+        return Finding("unknown", f"{passed}`{name}` starts low, but {len(gaps)} steps are too few to see it grow.")
     third = len(gaps) // 3
     # The lowest values come just after a sync, where staleness adds least.
     early, late = gaps.iloc[third // 3 : third].quantile(0.1), gaps.iloc[-third:].quantile(0.1)
     reason = f"the 10th percentile of `{name}` is {early:.2g} early in the run and {late:.2g} in its last third"
     growing = late > GROWTH * early
     if growing and late > CLEARLY_APART[name]:
+        if probed and len(gaps) < 40:  # healthy runs do this while they learn fastest
+            return Finding("unknown", f"{reason}. The policy check found no fault, so more steps must tell.")
         return Finding("suspected", f"{reason}. {check}")
-    probed = _probed(run)
     if growing and not probed:
         return Finding("unknown", f"{reason}. It is small but growing, as in any young run, so more steps must tell.")
     slow = run.metrics.filter(like="shift/replica_").max(axis=1).median() < SLOW_SHIFT
@@ -135,14 +141,16 @@ def binned(rewards: pd.Series, steps: int = BIN_STEPS) -> pd.Series:
     return means[means.index <= rewards.index.max()] if len(rewards) else means
 
 
+def _other_task(run: Run) -> list[str]:
+    return [key for key, value in PUBLISHED_TASK.items() if run.recipe.get(key, value) not in (value, [value])]
+
+
 def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE, *, published_task: bool = False) -> Finding:
     """Whether every 50 steps' mean reward is within TOLERANCE of the published run's.
 
     The curve applies if the run's recipe names the published task, or if the caller says so or brings a curve.
     """
-    task = {key: run.recipe.get(key, value) for key, value in PUBLISHED_TASK.items()}
-    other = [key for key, value in PUBLISHED_TASK.items() if task[key] not in (value, [value])]
-    if other and not published_task:
+    if (other := _other_task(run)) and not published_task:
         return Finding("unknown", f"this run has another {' and '.join(other)}, so the curve does not apply.")
     if not run.recipe and not published_task and curve is PUBLISHED_CURVE:
         say_so = "If it is the published one, pass `--published-task`, or `published_task=True` in Python."
@@ -153,8 +161,6 @@ def reproduces(run: Run, curve: Sequence[float] = PUBLISHED_CURVE, *, published_
         return Finding("unknown", f"it takes the reward of at least {BIN_STEPS} steps.")
     worst = off.abs().idxmax()
     reason = f"at worst it is off by {off[worst]:+.3f}, in the {BIN_STEPS} steps to {worst} ({TOLERANCE} is allowed)"
-    if abs(off[worst]) > TOLERANCE:
-        return Finding("no", f"{reason}. {OTHER_GRADER}")
-    if len(off) < len(published):
+    if abs(off[worst]) <= TOLERANCE and len(off) < len(published):
         return Finding("so far", f"{reason}, with {len(off)} of the {len(published)} stretches there. {OTHER_GRADER}")
-    return Finding("yes", f"{reason}. {OTHER_GRADER}")
+    return Finding("no" if abs(off[worst]) > TOLERANCE else "yes", f"{reason}. {OTHER_GRADER}")

@@ -1,25 +1,27 @@
 """A run's report as one HTML file that needs no network. This gathers the data, and page.html draws it."""
 
+import html
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from .. import runfolder
-from ..recipe import Recipe
-from .runs import Run
+from ..task.chat import BROKEN_OFF
+from ._sweep import compare, settings
+from .runs import Run, _rows
 from .verdicts import Verdict
 
 SAMPLE_KB = 8000
 MOST_POINTS = 500
 DRAWN = re.compile(
-    r"reward|rewards/.*|kl|logp_difference|entropy|shift/replica_\d+|batch/equal_reward_frac"
-    r"|completions/(mean_length|clipped_ratio)|sample/staleness_mean|perf/(step|fwd_bwd|rollout_wait)_s"
+    r"reward|rewards/.*|kl|logp_difference|entropy|shift/replica_\d+|batch/(equal_reward_frac|groups_per_step)"
+    r"|completions/(mean_length|clipped_ratio)|sample/staleness_mean|perf/(step|fwd_bwd|rollout_wait)_s|tools/.*frequency"
 )
 
 Row = dict[str, Any]
@@ -27,29 +29,29 @@ Row = dict[str, Any]
 
 def page(runs: Sequence[Run], verdicts: Sequence[list[Verdict]], sample_kb: float = SAMPLE_KB) -> str:
     """`sample_kb` is about how much recorded text the page holds, for all the runs together."""
-    room = 1000 * sample_kb / len(runs)
-    shown = [_run(run, found, room) for run, found in zip(runs, verdicts, strict=True)]
-    data = json.dumps({"runs": shown, "settings": _settings(runs)}, separators=(",", ":"))
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return _page(runs, verdicts, sample_kb, "", [])
+
+
+def _page(runs: Sequence[Run], found: Sequence[list[Verdict]], sample_kb: float, text: str, notes: list[str]) -> str:
+    """`text` shows where scripts cannot run, and `notes` below the table."""
+    shown = [_run(run, verdicts, 1000 * sample_kb / len(runs)) for run, verdicts in zip(runs, found, strict=True)]
+    data = dict(runs=shown, settings=settings(runs), rows=[*compare(runs).items()], notes=notes, brokenOff=BROKEN_OFF)
     # With no "<" left in the data, nothing that a model wrote can end the script.
-    return template.replace("{/* the data */}", data.replace("<", "\\u003c"))
+    script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return template.replace("{/* the data */}", script).replace("<!-- the text -->", html.escape(text))
 
 
 def _run(run: Run, verdicts: list[Verdict], room: float) -> Row:
-    held_out = _sample(_rows(run, runfolder.EVAL_ROLLOUTS), ["step"], room / 2)
-    groups = _sample(_rows(run, runfolder.ROLLOUTS), ["step", "group"], room - held_out["size"])
+    held_out = _sample(_rows(run.folder, runfolder.EVAL_ROLLOUTS), ["step"], room / 2)
     return {
         "name": run.name,
         "verdicts": [verdict._asdict() for verdict in verdicts],
         "curves": _curves(run.metrics),
         "evaluations": run.evaluations.to_dict("records"),
         "heldOut": held_out,
-        "groups": groups,
+        "groups": _sample(_rows(run.folder, runfolder.ROLLOUTS), ["step", "group"], room - held_out["size"]),
     }
-
-
-def _rows(run: Run, name: str) -> Iterable[Row]:
-    return runfolder.each_row(run.folder / name, skip_broken=True) if run.folder else []
 
 
 def _curves(metrics: pd.DataFrame) -> Row:
@@ -84,22 +86,3 @@ def _sample(rows: Iterable[Row], keys: list[str], room: float) -> Row:
     if last and batches[-1] is not last:
         batches.append(last)
     return {"batches": batches, "every": every, "total": total, "size": size}
-
-
-def _settings(runs: Sequence[Run]) -> list[Row]:
-    """Each recipe key, with a text for each run: None for a run that has no recipe."""
-    defaults = Recipe().model_dump()  # for a key that is newer than the run
-    recipes = [defaults | run.recipe if run.recipe else {} for run in runs]
-    settings = []
-    for key in dict.fromkeys(key for run in runs for key in run.recipe):
-        texts = [_text(recipe.get(key)) if recipe else None for recipe in recipes]
-        # A page gets passed around, so it names local folders only where nothing else tells the runs apart.
-        short = [f"…/{PurePosixPath(text).name}" if text and text.startswith("/") else text for text in texts]
-        differs = len(set(texts) - {None}) > 1
-        shown = short if len(set(short)) == len(set(texts)) else texts
-        settings.append({"key": key, "values": shown, "differs": differs})
-    return settings
-
-
-def _text(value: Any) -> str:
-    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -131,26 +131,15 @@ def architecture(*focus: str) -> Figure:
     return figure
 
 
-_COURSE = {
-    "quickstart": (),
-    "rank 1": ("trainer",),
-    "bucket": ("bucket",),
-    "sync": ("proxy", "replica", "bucket"),
-    "launch": ("trainer", "replica"),
-    "routing": ("proxy", "replica"),
-    "curves": ("trainer", "replica"),
-    "speed": (),
-    "your own": (),
-    "evaluation": ("trainer", "replica"),
-    "fresh": (),
-    "tools": ("trainer", "replica"),
-}
-_COURSE_PARTS = {"The published system": range(9), "Beyond the published system": range(9, 12)}
+_COURSE = ["quickstart", "rank 1", "bucket", "sync", "launch", "routing", "curves", "speed", "your own"]
+_COURSE += ["evaluation", "fresh", "tools", "real model"]
+_COURSE_PARTS = {"The published system": range(9), "Beyond the published system": range(9, len(_COURSE))}
+_TAUGHT_IN = {"trainer": (1, 4, 6, 9, 11), "proxy": (3, 5), "replica": (3, 4, 5, 6, 9, 11), "bucket": (2, 3)}
 
 
 def roadmap(notebook: int) -> Figure:
     """The parts that a notebook is about, over its place in the course."""
-    figure = architecture(*list(_COURSE.values())[notebook])
+    figure = architecture(*(part for part, notebooks in _TAUGHT_IN.items() if notebook in notebooks))
     figure.set_size_inches(8.2, 3.6)
     (axes,) = figure.axes
     places = [0.4 + 9.1 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]

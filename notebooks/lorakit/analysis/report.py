@@ -1,6 +1,7 @@
 """`lorasync report`: the verdicts on a run, its figures and its page, as files."""
 
 import html
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,13 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import pandas as pd
 
 from .. import runfolder
 from ..errors import InputError
 from . import plots, style
-from .page import SAMPLE_KB, page
-from .runs import Run, load_run
-from .verdicts import Verdict, verdicts
+from ._sweep import compare
+from .page import SAMPLE_KB, _page
+from .runs import Run, _runs_in, load_run
+from .verdicts import _printable, verdicts
+
+# An untrusted notebook, or a preview such as GitHub's, drops the frame and the style, and so shows the rest.
+_IN_A_NOTEBOOK = """<style>iframe + .lorasync-text {{ display: none }}</style><iframe title="Report" srcdoc="{page}"
+sandbox="allow-scripts" style="width: 100%; height: 760px; border: 1px solid #8884; border-radius: 8px"></iframe>
+<div class="lorasync-text"><b>To see the curves and rollouts, run this cell, or choose Trust Notebook in JupyterLab's
+command palette.</b><pre style="white-space: pre-wrap">{text}</pre></div>"""
 
 
 class Report(NamedTuple):
@@ -24,20 +33,16 @@ class Report(NamedTuple):
     folder: Path
 
     def _repr_html_(self) -> str:
-        document = html.escape((self.folder / "report.html").read_text(encoding="utf-8"))
-        look = "width: 100%; height: 760px; border: 1px solid #8884; border-radius: 8px"
-        return f'<iframe title="Report" sandbox="allow-scripts" style="{look}" srcdoc="{document}"></iframe>'
+        document = (self.folder / "report.html").read_text(encoding="utf-8")
+        return _IN_A_NOTEBOOK.format(page=html.escape(document), text=html.escape(self.text))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.text)
 
 
 def summary(run: Run, *, published_task: bool = False) -> str:
-    return _text(run, verdicts(run, published_task=published_task))
-
-
-def _text(run: Run, found: list[Verdict]) -> str:
-    return "\n\n".join([f"{run.name}: {run.metrics.index.max()} steps", *map(str, found)])
+    found = verdicts(run, published_task=published_task)
+    return "\n\n".join([f"{_printable(run.name)}: {run.metrics.index.max()} steps", *map(str, found)])
 
 
 def write_report(
@@ -48,16 +53,13 @@ def write_report(
     published_task: bool = False,
     sample_kb: float = SAMPLE_KB,
 ) -> Report:
-    """Write report.html and report.txt for one run or several, and the first one's learning.png and speed.png.
+    """Write report.html, .txt and .md for one run or several, and the first one's learning.png and speed.png.
 
-    By default they go into report/ in the first folder, or beside the first file. `published_task` says that the runs
-    are on the published task. `sample_kb` is about how much recorded text the page holds.
+    A folder of runs stands for them all. By default the files go into report/ in the first folder, or beside the first
+    file. `published_task` says that the runs are on that task. `sample_kb` is about how much text the page holds.
     """
-    sources = [source] if isinstance(source, str | Path) else list(source)
-    if not sources:
-        raise InputError("Name at least one run.")
-    paths = [Path(each).expanduser() for each in sources]
-    runs = _named_apart([load_run(path, name) for path in paths], paths)
+    paths = [Path(each).expanduser() for each in ([source] if isinstance(source, str | Path) else source)]
+    runs, notes = _load(paths, name)
     first = paths[0]
     default = first / "report" if first.is_dir() else first.with_name(f"{first.stem}-report")
     folder = Path(out or default).expanduser().absolute()
@@ -66,19 +68,43 @@ def write_report(
         style.use_style()
         style.save(plots.learning(runs[0]), folder, "learning")
         style.save(plots.speed(runs[0]), folder, "speed")
+    texts = [summary(run, published_task=published_task) for run in runs]
+    markdown = [f"## {_escaped(text)}".replace("\n  Next: ", "\n  - Next: ") for text in texts]
+    if len(runs) > 1:
+        table = pd.DataFrame(compare(runs).values()).map(_printable).rename(columns=_printable)
+        rows = [table.columns, ["---"] * table.columns.size, *table.values]
+        texts.append(table.to_string(index=False))  # last, where a terminal stops scrolling
+        markdown.append("## Compared\n\n" + "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows))
+        notes.insert(0, "Each ± is a standard deviation over the row's runs. The training reward is of the last tenth.")
+    text = "\n\n".join(["\n\n\n".join(texts), *notes])
     found = [verdicts(run, published_task=published_task) for run in runs]
-    text = "\n\n\n".join(map(_text, runs, found))
     runfolder.write_text(folder / "report.txt", text + "\n")
-    runfolder.write_text(folder / "report.html", page(runs, found, sample_kb))
+    runfolder.write_text(folder / "report.md", "\n\n".join([*markdown, *map(_escaped, notes)]) + "\n")
+    runfolder.write_text(folder / "report.html", _page(runs, found, sample_kb, text, notes))
     return Report(text, folder)
 
 
-def _named_apart(runs: list[Run], paths: list[Path]) -> list[Run]:
-    """Runs that share a name, as two metrics.jsonl files do, get their number and the end of their path."""
-    uses = Counter(run.name for run in runs)
-    return [
-        replace(run, name=f"{number}. {path.resolve().parent.name}/{path.resolve().name}")
-        if uses[run.name] > 1
-        else run
-        for number, (run, path) in enumerate(zip(runs, paths, strict=True), 1)
+def _escaped(text: str) -> str:
+    """So that Markdown shows it as it is."""
+    return re.sub(r"[\\`*<>\[\]|&$~#]|\b_+|_+\b", lambda found: "\\" + "\\".join(found[0]), text)
+
+
+def _load(sources: list[Path], name: str | None) -> tuple[list[Run], list[str]]:
+    """The runs, and a note on each folder that gave none: a sweep may hold a run that failed or has just begun."""
+    paths = [(path, source) for source in sources for path in _runs_in(source) or [source]]
+    runs, refusals = [], []
+    for path, source in paths:
+        try:
+            runs.append((load_run(path, name if path == source else str(path.relative_to(source))), path.resolve()))
+        except InputError as error:
+            if not path.is_dir():
+                raise
+            refusals.append(_printable(str(error)))
+    if not runs:
+        raise InputError("\n".join(refusals) or "Name at least one run.")
+    uses = Counter(run.name for run, _ in runs)  # two metrics.jsonl files, for one, share a name
+    named_apart = [
+        replace(run, name=f"{number}. {path.parent.name}/{path.name}") if uses[run.name] > 1 else run
+        for number, (run, path) in enumerate(runs, 1)
     ]
+    return named_apart, [f"Left out: {refusal}" for refusal in refusals]

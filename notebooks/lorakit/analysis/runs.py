@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -51,12 +52,12 @@ class Run:
     @cached_property
     def rollouts(self) -> pd.DataFrame:
         """The recorded training rollouts. They may be hundreds of megabytes, so they are read at first use."""
-        return _records(self.folder / runfolder.ROLLOUTS) if self.folder else pd.DataFrame()
+        return _records(self.folder, runfolder.ROLLOUTS)
 
     @cached_property
     def eval_rollouts(self) -> pd.DataFrame:
         """The recorded tries at held-out problems, read at first use."""
-        return _records(self.folder / runfolder.EVAL_ROLLOUTS) if self.folder else pd.DataFrame()
+        return _records(self.folder, runfolder.EVAL_ROLLOUTS)
 
     def series(self, name: str) -> pd.Series:
         """A metric at the steps that logged it: empty if none did."""
@@ -73,27 +74,36 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
         return Run(name or path.stem, _metrics(path, name))
     if not path.is_dir():
         raise InputError(f"There is no file or folder {path}.")
-    states = sorted(path.glob(f"checkpoint-*/{STATE}"), key=lambda state: (len(state.parent.name), state))
-    found = [file for file in (path / runfolder.METRICS, path / STATE, *reversed(states)) if file.exists()]
-    if not found:
-        raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}. Name one run that has finished a step.")
+    if not (log := _log_in(path)):
+        raise InputError(f"{path} holds no {runfolder.METRICS} and no {STATE}, so no run there has finished a step.")
     recipe = runfolder.read_run(path)["recipe"] if (path / runfolder.RUN).exists() else {}
+    records = [_records(path, file) for file in ("sync.jsonl", "replicas.jsonl", "routing.jsonl", runfolder.EVAL)]
+    events, replicas, routing, scores = records
     return Run(
-        name or path.resolve().name,
-        _metrics(found[0], None),
-        recipe,
-        events=_records(path / "sync.jsonl"),
-        replicas=_records(path / "replicas.jsonl"),
-        routing=_records(path / "routing.jsonl"),
-        evaluations=_records(path / runfolder.EVAL),
-        folder=path.resolve(),
+        name or path.resolve().name, _metrics(log, None), recipe, events, replicas, routing, scores, path.resolve()
     )
 
 
-def _records(path: Path) -> pd.DataFrame:
-    """Without the half lines that a full disk leaves. In pieces, since rows take ten times the room of a table."""
-    rows = runfolder.each_row(path, skip_broken=True)
-    pieces = []
+def _log_in(folder: Path) -> Path | None:
+    states = sorted(folder.glob(f"checkpoint-*/{STATE}"), key=lambda state: (len(state.parent.name), state))
+    return next(filter(Path.exists, [folder / runfolder.METRICS, folder / STATE, *reversed(states)]), None)
+
+
+def _runs_in(path: Path, levels: int = 3) -> list[Path]:
+    """The run folders at `path` or up to `levels` below it, hidden folders aside."""
+    if _log_in(path) or (path / runfolder.RUN).exists():
+        return [path]
+    return [run for folder in sorted(path.glob("[!.]*/")) for run in _runs_in(folder, levels - 1)] if levels else []
+
+
+def _rows(folder: Path | None, file: str) -> Iterator[dict[str, Any]]:
+    """Without the half lines that a full disk leaves."""
+    return runfolder.each_row(folder / file, skip_broken=True) if folder else iter(())
+
+
+def _records(folder: Path | None, file: str) -> pd.DataFrame:
+    """In pieces, since rows take ten times the room of a table."""
+    rows, pieces = _rows(folder, file), []
     while piece := list(islice(rows, 20_000)):
         pieces.append(pd.DataFrame(piece))
     return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame()
@@ -105,7 +115,7 @@ def _metrics(path: Path, name: str | None) -> pd.DataFrame:
         if suffix == ".json":
             table = pd.DataFrame(json.loads(read_text(path))["log_history"])
         elif suffix == ".jsonl":
-            table = _records(path)
+            table = _records(path.parent, path.name)
         elif suffix in (".csv", ".tsv"):
             table = _trackio(path, name)
         else:

@@ -6,32 +6,15 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#777777",
-)
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#777777")
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS
 
 
 def use_style() -> None:
-    mpl.rcParams.update(
-        {
-            "axes.prop_cycle": cycler(color=COLOURS),
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "axes.titlelocation": "left",
-            "axes.titlesize": 11,
-            "figure.constrained_layout.use": True,
-            "figure.dpi": 100,
-            "figure.figsize": (7.5, 3.3),
-            "font.size": 10,
-            "legend.frameon": False,
-        }
-    )
+    mpl.rc("axes", prop_cycle=cycler(color=COLOURS), titlelocation="left", titlesize=11)
+    mpl.rc("axes.spines", top=False, right=False)
+    mpl.rc("figure", dpi=100, figsize=(7.5, 3.3))
+    mpl.rcParams.update({"figure.constrained_layout.use": True, "font.size": 10, "legend.frameon": False})
 
 
 def save(figure: Figure, folder: Path, name: str) -> None:

@@ -1,0 +1,103 @@
+"""Several runs in one table, and folders that hold runs."""
+
+import json
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from lorakit.analysis import load_run, write_report
+from lorakit.analysis._sweep import compare
+from lorakit.errors import InputError
+from lorakit.runfolder import append_rows, write_json
+from lorasync.cli import main
+from support import ROOT
+from support.made_up_run import made_up_run
+
+
+def ending_at(out, score=0.5, steps=10, **settings):
+    """Its training reward ends at `score`, its held-out score at half that, and a step takes `score` * 10 seconds."""
+    made_up_run(out, steps=steps, **settings)
+    rows = [{"step": step, "reward": score, "perf/step_s": 10 * score} for step in range(1, steps + 1)]
+    append_rows(out / "metrics.jsonl", rows)
+    append_rows(out / "eval.jsonl", [{"step": steps + 1, "reward": score / 2}])
+    return out
+
+
+def table_of(*folders):
+    return list(compare([load_run(folder) for folder in folders]).values())
+
+
+def rendered(folder):
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render((folder / "report.md").read_text())
+
+
+def test_a_folder_of_runs_is_one_table_with_seeds_grouped(tmp_path, capsys):
+    for rate, seed, score in [(0.001, 0, 0.2), (0.001, 1, 0.4), (0.001, 2, 0.6), (0.01, 0, 0.8)]:
+        ending_at(tmp_path / f"{rate}-{seed}/run-1", score, learning_rate=rate, seed=seed)
+    write_json(tmp_path / "0.01-1/run-1/run.json", {})  # it has only begun
+    made_up_run(tmp_path / ".hidden", steps=1)
+    (tmp_path / "0.01-0.ipynb").write_text("{}")
+    expected = [
+        ["learning_rate", "seeds", "steps done", "training reward", "held-out score", "seconds"],
+        ["0.001", "3", "10", "0.400 ± 0.200", "0.200 ± 0.100", "40 ± 20"],
+        ["0.01", "1", "10", "0.800", "0.400", "80"],
+    ]
+    for _ in range(2):  # the second time, the folder also holds the report
+        assert main(["report", str(tmp_path)]) == 0
+        *runs, table, _, left_out, _ = capsys.readouterr().out.split("\n\n")
+        assert [line.split() for line in table.strip().splitlines()] == [" ".join(row).split() for row in expected]
+        assert runs[0] == "0.001-0/run-1: 10 steps" and left_out.startswith(f"Left out: {tmp_path}/0.01-1/run-1 ")
+    rows = re.findall("<tr>(.*?)</tr>", rendered(tmp_path / "report"), re.DOTALL)
+    assert [re.findall("<t[hd]>(.*)</t[hd]>", row) for row in rows] == expected
+
+
+def test_a_mistyped_path_and_a_folder_with_no_run_are_refused(tmp_path):
+    with pytest.raises(InputError, match="no run there has finished a step"):
+        write_report(tmp_path)
+    with pytest.raises(InputError, match="no file or folder"):
+        write_report([made_up_run(tmp_path / "a", steps=1), tmp_path / "b"])
+
+
+def test_a_repeated_seed_and_an_unfinished_run_show(tmp_path):
+    first, second = ending_at(tmp_path / "a"), ending_at(tmp_path / "b")
+    (second / "metrics.jsonl").write_text('{"step": 4, "reward": 0.5}\n')
+    (row,) = table_of(first, second)
+    assert (row["seeds"], row["steps done"], row["seconds"]) == ("1 in 2 runs", "4 to 10", "50")
+
+
+def test_runs_whose_files_were_edited_are_not_taken_for_seeds(tmp_path):
+    folders = [ending_at(tmp_path / name, seed=seed) for seed, name in enumerate("abc")]
+    for folder, digest in zip(folders, ["00", "00", "ff"], strict=True):
+        write_json(folder / "run.json", json.loads((folder / "run.json").read_text()) | {"inputs": {"reward": digest}})
+    assert [row["runs"] for row in table_of(*folders)] == ["a, b", "c"]
+
+
+def test_columns_are_single_settings_without_local_folders(tmp_path):
+    first = ending_at(tmp_path / "a", trl={"top_p": 0.9, "epsilon": 0.1}, reward=["boxed", "/home/me/r.py:tidy"])
+    rows = table_of(first, ending_at(tmp_path / "b", trl={"epsilon": 0.1}))
+    assert [list(row.items())[:2] for row in rows] == [
+        [("reward", '["boxed", "…/r.py:tidy"]'), ("trl.top_p", "0.9")],
+        [("reward", "boxed"), ("trl.top_p", "default")],
+    ]
+
+
+def test_a_key_that_is_newer_than_a_run_is_no_difference_and_unrelated_runs_go_by_name(tmp_path):
+    old = ROOT / "data/runs/bottlenecks/capped"
+    recipe = {key: value for key, value in load_run(old).recipe.items() if key != "steps"}
+    assert next(iter(table_of(old, made_up_run(tmp_path / "a", 25, **recipe, eval_dataset="toy"))[0])) == "eval_dataset"
+    other = made_up_run(tmp_path / "b", 2, rank=2, alpha=3, group_size=3, replicas=5, max_tokens=9, temperature=0.5)
+    assert list(table_of(old, other)[1].items())[:2] == [("runs", "b"), ("seeds", "1")]
+
+
+def test_names_and_settings_stay_text_in_the_terminal_and_in_markdown(tmp_path):
+    name = "\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \\ \u202e\udcff"
+    first = made_up_run(tmp_path / "runs" / name, steps=2, prompt_suffix=name[:-1])
+    append_rows(first / "metrics.jsonl", [{"step": 3, "reward": 1, f"rewards/{name[:-1]}": 1, "rewards/b": 1}])
+    made_up_run(tmp_path / "runs/plain", steps=2)
+    write_json(tmp_path / "runs" / f"{name} begun" / "run.json", {})
+    report = write_report(tmp_path / "runs")
+    spelt_out = r"\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \ \u202e"
+    assert report.text.replace("\n", "").isprintable() and report.text.count(spelt_out) == 4
+    as_html = spelt_out.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    assert rendered(report.folder).count(as_html) == 4
