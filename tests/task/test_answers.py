@@ -120,3 +120,18 @@ def test_gold_answers_that_are_prose_or_have_two_readings_are_counted():
     numbers, dates, prose = doubtful_answers(iter([*clear, "31/01/2024", *doubtful]))
     assert dates.startswith("1 of the answers, such as '01/02/2024'")
     assert numbers.startswith("3 of the answers, such as '1250,5'") and "'She has 18" in prose
+
+
+def test_gold_answers_with_a_label_or_a_short_sentence_around_the_value_are_counted():
+    never_matched = ["The total is 1108.", "Answer: 1108", "**Final answer:** 1108", "It is 1108", "She has $1108"]
+    assert not any(accepted(gold, "1108") for gold in never_matched)
+    clear = ["October 30", "5 square meters", "New York", "x = 5", "8:34 PM", "3:4", r"\text{Route 66}", r"\{1, 2\}"]
+    assert doubtful_answers(clear) == []
+    prose, objects = doubtful_answers([*never_matched, "Answer: B", ["7", '{"target": 24}']])
+    assert prose.startswith("6 of the answers") and "a reward of your own" in objects
+
+
+def test_points_that_may_mark_thousands_are_counted_unless_other_answers_have_decimals():
+    (doubt,) = doubtful_answers(["506", "1.655", "12.000.000"])
+    assert doubt.startswith("2 of the answers, such as '1.655', are read as decimals")
+    assert doubtful_answers(["506", "1.655", "0.125"]) == []

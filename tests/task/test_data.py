@@ -1,9 +1,12 @@
 import csv
+import functools
+import importlib.util
 import io
 import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -165,9 +168,7 @@ def test_a_reward_of_ones_own_gets_the_other_columns_and_needs_no_answer(tmp_pat
     rows = '{"prompt": "a", "Limit": 5, "tests": [1.5]}\n{"prompt": "b", "limit": 2.5}\n'
     first, second = saved(tmp_path, "a.jsonl", rows, own_reward=True, prompt_suffix="!")
     assert first == {"prompt": [{"role": "user", "content": "a!"}], "limit": 5, "tests": [1.5]}
-    assert datasets.Dataset.from_list([first, second])["tests"] == [[1.5], None]
-    with pytest.raises(InputError, match="line 3: `limit` must have one type"):
-        saved(tmp_path, "a.jsonl", rows + '{"prompt": "c", "limit": "none"}', own_reward=True)
+    assert (second["limit"], second["tests"]) == (2.5, None)
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
@@ -210,20 +211,81 @@ cells = st.recursive(
 
 
 @given(st.lists(cells, min_size=1, max_size=3))
-def test_columns_that_load_reach_arrow_whole(tmp_path, column):
-    content = "\n".join(json.dumps({"prompt": "a", "extra": cell}) for cell in column)
-    try:
-        problems = saved(tmp_path, "a.jsonl", content, own_reward=True)
-    except InputError as error:
-        assert "`extra`" in str(error)
-    else:
-        assert [problem["extra"] for problem in problems] == column
-        assert len(datasets.Dataset.from_list(problems)) == len(column)
+def test_objects_and_other_columns_are_saved_exactly_as_written(tmp_path, column):
+    rows = [{"prompt": CHAT[1:2], "answer": {"z": cell, f"k{n}": 1}, "extra": cell} for n, cell in enumerate(column)]
+    content = "".join(json.dumps(row) + "\n" for row in rows)
+    save_problems(saved(tmp_path, "a.jsonl", content, own_reward=True), tmp_path / "saved.jsonl")
+    assert (tmp_path / "saved.jsonl").read_text() == content
 
 
-def test_a_column_nested_too_deeply_for_arrow_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 1: `tree` is nested more than 32"):
+def test_a_column_that_is_nested_too_deeply_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1: a value is nested more than 32"):
         saved(tmp_path, "a.jsonl", '{"prompt": "a", "tree": ' + "[" * 500 + "]" * 500 + "}", own_reward=True)
+
+
+OBJECTS = [{"target": 24, "numbers": [3, 8]}, {"people": [{"name": "Al", "knight": True}, {"name": "Bo"}]}]
+MIXED = [*OBJECTS, {"target": 2.0, "numbers": None}, {"target": "none"}, {}]
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize("place", ["data/train.parquet", ""])
+def test_objects_come_out_of_parquet_as_they_went_in(tmp_path, as_json, place):
+    answers = MIXED if as_json else OBJECTS
+    rows = [{"prompt": "a", "reward_model": {"ground_truth": each}, "info": {"id": None}} for each in answers]
+    table = datasets.Dataset.from_list(rows, on_mixed_types="use_json") if as_json else pd.DataFrame(rows)
+    (tmp_path / "data").mkdir()
+    table.to_parquet(tmp_path / "data/train.parquet")
+    problems = load_problems(tmp_path / place, own_reward=True)
+    assert json.dumps([problem["answer"] for problem in problems]) == json.dumps(answers)
+    assert problems[0]["info"] == {"id": None}
+
+
+def test_json_in_a_csv_cell_stays_text(tmp_path):
+    pd.DataFrame({"prompt": "a", "answer": map(json.dumps, MIXED)}).to_csv(tmp_path / "a.csv")
+    assert [json.loads(row["answer"]) for row in load_problems(tmp_path / "a.csv", own_reward=True)] == MIXED
+
+
+@pytest.mark.parametrize("rewards", [{}, {"own_reward": True, "also_boxed": True}])
+def test_the_boxed_reward_refuses_an_object_and_the_cure_works(tmp_path, rewards):
+    row = json.dumps({"prompt": "a", "answer": OBJECTS[0]})
+    with pytest.raises(InputError, match=r"line 1: .*a reward of your own, or set answer_column=answer\.FIELD"):
+        saved(tmp_path, "a.jsonl", row, **rewards)
+    assert pairs(saved(tmp_path, "a.jsonl", row, answer_column="answer.target", **rewards)) == [("a", "24")]
+
+
+def test_a_prompt_that_already_holds_a_template_is_warned_of(tmp_path):
+    tokenizer, lines = AutoTokenizer.from_pretrained(toy.MODEL), []
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    templated = ["A talk between User and Assistant.\nUser: Make 24.\nAssistant: Let me see.\n<think>", "[INST] Hi"]
+    for family in ("qwen2_5", "llama3_2", "gemma3", "gemma4", "phi3_5", "deepseekv3", "gptoss"):
+        tokenizer.chat_template = (folder / f"{family}.jinja").read_text()
+        templated.append(tokenizer.apply_chat_template(CHAT[1:2], tokenize=False, add_generation_prompt=True))
+    clean = ["User: what does this field mean?", "Is a <|b| or <b>|a|</b>?"]
+    rows = [json.dumps({"prompt": text, "answer": 1}) for text in templated + clean]
+    saved(tmp_path, "a.jsonl", "\n".join(rows), say=lines.append)
+    assert len(lines) == 1 and lines[0].startswith("Warning: 9 of the prompts") and "system_prompt" in lines[0]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+def test_content_in_parts_loads_unless_one_is_no_text(tmp_path, name):
+    def write(*parts):
+        frame = pd.DataFrame({"prompt": [[{"role": "user", "content": list(parts)}]], "answer": "1"})
+        savers = {"a.jsonl": functools.partial(frame.to_json, orient="records", lines=True)}
+        (savers | {"a.parquet": frame.to_parquet, "a.csv": frame.to_csv})[name](tmp_path / name)
+        return tmp_path / name
+
+    text = {"type": "text", "text": "Hi. "}
+    assert pairs(load_problems(write(text, text), prompt_suffix="Box it.")) == [("Hi. Hi. Box it.", "1")]
+    with pytest.raises(InputError, match=r" [12]: only text .*'image'"):
+        load_problems(write(text, {"type": "image", "url": "a.png"}))
+
+
+@pytest.mark.parametrize("column", ["prompt", "answer", "extra"])
+def test_half_an_emoji_is_refused_by_line_and_a_whole_one_loads(tmp_path, column):
+    whole, half = (json.dumps({"prompt": "a", "answer": "1", column: text}) for text in ("🙂", "a\ud83d"))
+    assert "🙂" in str(saved(tmp_path, "a.jsonl", whole, own_reward=True))
+    with pytest.raises(InputError, match=r"line 2: '\\ud83d' is half of a character"):
+        saved(tmp_path, "a.jsonl", f"{whole}\n{half}", own_reward=True)
 
 
 @pytest.mark.parametrize("change", ["none", "NFC", "NFKC", "prefix space", "a token of two words"])
@@ -252,8 +314,9 @@ def test_words_add_up_to_the_length_of_the_prompt_when_tokens_merge():
     texts = ["".join(rng.choices(pieces, k=30)) for _ in range(300)]
     tokenizer = AutoTokenizer.from_pretrained(toy.MODEL).train_new_from_iterator(texts, 600, show_progress=False)
     problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
-    assert lengths._cuts_at_words(tokenizer) and len(tokenizer) > 400
-    assert lengths._Ruler(tokenizer, 0, {}).lengths(problems) == [len(prompt_ids(tokenizer, each)) for each in problems]
+    assert lengths._short_cuts(tokenizer) == (True, True) and len(tokenizer) > 400
+    measured = lengths._ruler(tokenizer, 0, {})([problem["prompt"] for problem in problems])
+    assert measured == [len(prompt_ids(tokenizer, each)) for each in problems]
 
 
 def test_a_prompt_that_the_template_refuses_is_named():
@@ -297,11 +360,11 @@ def test_any_listed_answer_is_accepted_and_the_column_has_one_type(tmp_path):
     assert [is_correct(f"\\boxed{{{n}}}", answers[1]) for n in (2, 3, 4)] == [True, True, False]
 
 
-def test_an_own_reward_may_have_booleans_for_answers(tmp_path):
-    row = '{"prompt": "a", "answer": false}\n'
-    assert saved(tmp_path, "a.jsonl", row, own_reward=True)[0]["answer"] is False
-    with pytest.raises(InputError, match="line 2: `answer` must have one type"):
-        saved(tmp_path, "a.jsonl", '{"prompt": "b", "answer": "no"}\n' + row, own_reward=True)
+def test_an_own_reward_may_have_any_kind_of_answer_in_any_row(tmp_path):
+    answers = [False, "no", [], [True, False], [[1, 2], [3]], {}]
+    rows = "\n".join(json.dumps({"prompt": "a", "answer": answer}) for answer in answers)
+    loaded = [problem["answer"] for problem in saved(tmp_path, "a.jsonl", rows, own_reward=True)]
+    assert json.dumps(loaded) == json.dumps(answers)
 
 
 def test_messages_keep_their_tool_calls(tmp_path):

@@ -51,20 +51,22 @@ _PART_OF_THE_VALUE = re.compile(
     r"|January|February|March|April|May|June|July|August|September|October|November|December)s?\b"
 )
 
-_DOUBTS = [
-    (  # 1250,5 and 1.250,5 and 1 234, but not 1,234 or the list 0,1
-        re.compile(r"^-?(?:(?!\d{1,3},\d{3}$|\d,\d$)\d+,\d+|\d{1,3}(?:\.\d{3})+,\d+|\d+(?:\s\d+)+(?:[.,]\d+)?)$"),
-        "can be read as one number or as two; write a number as 1250.5, and a list as 1250, 5",
-    ),
-    (
-        re.compile(r"^(?:0?\d|1[0-2])([/.-])(?:0?\d|1[0-2])\1\d\d(?:\d\d)?$"),
-        "are dates that can be read day first or month first; a reply must use the same order",
-    ),
-    (  # four words, with at most one other thing between two of them
-        re.compile(r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"),
-        "are prose, which the boxed reward accepts only word for word",
-    ),
-]
+_TWO_NUMBERS = re.compile(  # 1250,5 and 1.250,5 and 1 234, but not 1,234 or the list 0,1
+    r"^-?(?:(?!\d{1,3},\d{3}$|\d,\d$)\d+,\d+|\d{1,3}(?:\.\d{3})+,\d+|\d+(?:\s\d+)+(?:[.,]\d+)?)$"
+)
+_GROUPED_BY_POINTS = re.compile(r"^-?[1-9]\d{0,2}(?:\.\d{3})+$")
+_TWO_DATES = re.compile(r"^(?:0?\d|1[0-2])([/.-])(?:0?\d|1[0-2])\1\d\d(?:\d\d)?$")
+_PROSE = re.compile(
+    r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"  # four words, with little between them
+    r"|^\W*(?:[^\W\d_]{2,} )*[^\W\d_]{2,}(?::[\s\d*]| is | are | [^\W\d_]{2,} \W{0,2}\d)"  # Answer: 4, She has 4
+)
+_DOUBTS = {
+    _TWO_NUMBERS: "can be read as one number or as two; write a number as 1250.5, and a list as 1250, 5",
+    _GROUPED_BY_POINTS: "are read as decimals; if the points mark thousands, remove them",
+    _TWO_DATES: "are dates that can be read day first or month first; a reply must use the same order",
+    _PROSE: "are prose or have a label, which the boxed reward accepts only word for word; keep the value alone",
+    re.compile(r"""^\[?\{\s*["']"""): "are objects written as text, which need a reward of your own",
+}
 
 
 def tidy(text: str) -> str:
@@ -103,8 +105,10 @@ def doubtful_answers(answers: Iterable[str | list[str]]) -> list[str]:
     """Warnings about gold answers that a right reply may fail to match: one sentence for each kind."""
     lists = ([answer] if isinstance(answer, str) else answer for answer in answers)
     texts = [text for accepted in lists for text in accepted if not text.isalnum()]
+    if not all(_GROUPED_BY_POINTS.match(text) for text in texts if "." in text):  # beside 0.5, 1.250 is a decimal too
+        texts = [text for text in texts if not _GROUPED_BY_POINTS.match(text)]
     warnings = []
-    for pattern, doubt in _DOUBTS:
+    for pattern, doubt in _DOUBTS.items():
         if found := list(filter(pattern.search, texts)):
             warnings.append(f"{len(found):,} of the answers, such as {found[0][:60]!r}, {doubt}.")
     return warnings

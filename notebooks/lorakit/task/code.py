@@ -132,14 +132,11 @@ def _modules(main: Path) -> list[Path]:
     for file in found:
         for name in sorted(imported_by(file)):
             place = main.with_name(name)
-            is_package = place.is_dir() and ((place / "__init__.py").exists() or not _is_installed(name))
+            has_init = (place / "__init__.py").exists()
+            is_package = has_init or (place.is_dir() and name not in metadata.packages_distributions())
             files = _visible(place if is_package else main.with_name(f"{name}.py"), main.parent)
             found += [each for each in files if each.suffix == ".py" and each not in found]
     return found
-
-
-def _is_installed(name: str) -> bool:
-    return name in metadata.packages_distributions()
 
 
 def _with_neighbours(main: Path) -> Iterator[Path]:

@@ -1,11 +1,10 @@
-"""Turns a data set's rows into the one shape the trainer uses: a chat `prompt` and a text `answer`."""
+"""Turns a data set's rows into the one shape the trainer uses: a chat `prompt` and its `answer`."""
 
 import functools
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from ..errors import InputError
 from .lengths import Problem, Say, prompt_ids, that_fit
 from .prompts import to_messages, with_system_prompt
-from .tables import merged_type, plain, read_table
+from .tables import plain, read_table
 
 __all__ = ["ASK_FOR_BOX", "Problem", "load_problems", "prompt_ids", "save_problems", "that_fit"]
 
@@ -22,6 +21,10 @@ TRLS_OWN_NAMES = ("prompt", "prompts", "completion", "completions", "completion_
 PROGRESS_EVERY = 50_000
 _TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average):?\s*", re.IGNORECASE)
 _WORKING = re.compile(r"\A.*^####", re.DOTALL | re.MULTILINE)  # in GSM8K, the answer follows that mark
+_TEMPLATED = re.compile(
+    r"<[|｜](?:im_start|start_header_id|start|user|assistant|User|Assistant)[|｜]>|<start_of_turn>|<\|turn>|\[INST\]"
+    r"|### Response:|User:(?s:.*)Assistant:|Human:(?s:.*)Assistant:|USER:(?s:.*)ASSISTANT:"
+)
 
 Row = dict[str, Any]
 
@@ -42,36 +45,68 @@ def load_problems(
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
     With `own_reward` the other columns are kept, and the set need have no answers unless `also_boxed` is set.
-    `say` gets progress lines, and the names of columns that are left out.
+    `say` gets progress lines, warnings, and the names of columns that are left out.
     """
     boxed = also_boxed or not own_reward
     # A reward of one's own gets `final_answer` under that name.
-    usual_answers = ("answer", "reward_model.ground_truth", *(["final_answer"] if boxed else []))
-    reader = _RowReader(
-        prompt_names=(_name(prompt_column),) if prompt_column else ("prompt", "problem", "question"),
-        answer_names=(_name(answer_column),) if answer_column else usual_answers,
-        suffix=prompt_suffix,
-        own_reward=own_reward,
-        system_prompt=system_prompt,
-        boxed=boxed,
-        needs_answers=bool(answer_column) or boxed,
-    )
-    problems = []
-    for place, row in read_table(source, reader.prompt_names + reader.answer_names, split, subset):
-        if _blank(row):
+    usual_answers = ["answer", "reward_model.ground_truth", *(["final_answer"] if boxed else [])]
+    answer_names = [_name(answer_column)] if answer_column else usual_answers
+    prompt_names = [_name(prompt_column)] if prompt_column else ["prompt", "problem", "question"]
+    problems: list[Problem] = []
+    unused: set[str] = set()
+
+    def read(row: Any) -> Problem:
+        if not isinstance(row, dict):
+            raise InputError("expected an object with a prompt and an answer.")
+        prompt_key, prompt = _pick(row, prompt_names)
+        answer_key, answer = _pick(row, answer_names)
+        like_gsm8k = not prompt_column and _name(prompt_key) == "question"
+        if like_gsm8k and isinstance(answer, str):
+            answer = _WORKING.sub("", answer)
+        _refuse_a_total(prompt or next(iter(row.values())), answer)
+        is_bare = like_gsm8k or _name(prompt_key) == "problem"
+        messages = to_messages(prompt, prompt_suffix, ASK_FOR_BOX if is_bare else "")
+        if not messages:
+            names = " or ".join(f"`{name}`" for name in reversed(prompt_names))
+            found = _what_is_there(row, prompt, "prompt_column")
+            raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
+        problem: Problem = {"prompt": with_system_prompt(messages, system_prompt)}
+        if answer_key:
+            problem["answer"] = _answer(answer_key, answer, boxed)
+        for name, key in _keys_by_name(tuple(row)).items():
+            if key in (prompt_key, answer_key):
+                continue
+            if own_reward and name not in TRLS_OWN_NAMES:
+                problem[name] = plain(row[key])
+            elif not prompt_key.startswith(f"{name}.") and not answer_key.startswith(f"{name}."):
+                unused.add(key)
+        json.dumps(problem, ensure_ascii=False).encode()  # JSON can spell text that no tokenizer or record takes
+        return problem
+
+    needs_answers, first_unanswered = bool(answer_column) or boxed, ""
+    for place, row in read_table(source, prompt_names + answer_names, split, subset):
+        if isinstance(row, dict) and not _filled(row):
             continue
-        problems.append(reader.read(row, f"{source}, {place}"))
+        try:
+            problems.append(read(row))
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise InputError(f"{source}, {place}: {half!r} is half of a character, such as a cut emoji.") from None
+        except ValueError as error:
+            raise InputError(f"{source}, {place}: {error}") from None
+        if "answer" in problems[-1]:
+            needs_answers = True
+        elif not first_unanswered:
+            first_unanswered = f"{place}: `{answer_names[0]}` is empty. {_what_is_there(row, None, 'answer_column')}"
+        if needs_answers and first_unanswered:
+            raise InputError(f"{source}, {first_unanswered}")
         if say and len(problems) % PROGRESS_EVERY == 0:
             say(f"Read {len(problems):,} problems.")
     if not problems:
         raise InputError(f"{source} holds no problems.")
-    if say and (unused := sorted(reader.unused - {"", "pass_rate"})):  # `filter` adds that one
-        say(f"Columns that are not used: {', '.join(unused)}.")
-    for problem in problems:  # TRL keeps them in Arrow, where every row has every column, with one type
-        for name in reader.types:
-            problem.setdefault(name, None)
-        if reader.lists_answers and isinstance(problem["answer"], str):
-            problem["answer"] = [problem["answer"]]
+    if say:
+        _say_what_is_amiss(problems, unused, say)
+    _make_alike(problems)
     return problems
 
 
@@ -80,90 +115,41 @@ def save_problems(problems: Sequence[Mapping[str, Any]], path: Path) -> None:
         file.writelines(json.dumps(problem) + "\n" for problem in problems)
 
 
-@dataclass
-class _RowReader:
-    """Reads one set's rows in order, and refuses a row that is unusable or does not match those before it."""
-
-    prompt_names: tuple[str, ...]
-    answer_names: tuple[str, ...]
-    suffix: str
-    own_reward: bool
-    system_prompt: str
-    boxed: bool
-    needs_answers: bool  # for an own reward, from the first row that has one
-
-    def __post_init__(self) -> None:
-        self.types: dict[str, Any] = {}  # of the columns kept for an own reward
-        self.unused: set[str] = set()
-        self.lists_answers = False
-        self._first_unanswered = ""  # the complaint, should another row turn out to have an answer
-
-    def read(self, row: Any, where: str) -> Problem:
-        if not isinstance(row, dict):
-            raise InputError(f"{where}: expected an object with a prompt and an answer.")
-        prompt_key, prompt = _pick(row, self.prompt_names)
-        answer_key, answer = _pick(row, self.answer_names)
-        if answer_key and self._first_unanswered:
-            raise InputError(self._first_unanswered)
-        self.needs_answers |= bool(answer_key)
-        by_default = len(self.prompt_names) > 1
-        if by_default and _name(prompt_key) == "question" and isinstance(answer, str):
-            answer = _WORKING.sub("", answer)
-        used = (prompt_key, answer_key)
-        try:
-            _refuse_a_total(prompt or next(iter(row.values())), answer)
-            problem: Problem = {"prompt": self._prompt(row, prompt_key, prompt)}
-            if self.needs_answers:
-                problem["answer"] = self._answer(row, answer)
-            elif not self._first_unanswered:
-                self._first_unanswered = f"{where}: {self._bad_answer(row, answer)}"
-            if self.own_reward:
-                problem |= self._other_columns(row, used)
-            self.unused |= _unused(tuple(row), used, self.own_reward)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        return problem
-
-    def _prompt(self, row: Row, key: str, prompt: Any) -> list[dict[str, Any]]:
-        is_bare = _name(key) == "problem" or _name(key) in self.prompt_names[1:]
-        if messages := to_messages(prompt, self.suffix, ASK_FOR_BOX if is_bare else ""):
-            return with_system_prompt(messages, self.system_prompt)
-        names = " or ".join(f"`{name}`" for name in reversed(self.prompt_names))
-        found = _what_is_there(row, prompt, "prompt_column")
-        raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
-
-    def _answer(self, row: Row, answer: Any) -> Any:
-        if isinstance(answer, bool) and not self.boxed:
-            return self._typed("answer", answer)
-        texts = [_as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
-        if not texts or not all(texts):
-            raise InputError(self._bad_answer(row, answer))
-        if self.own_reward:
-            self._typed("answer", "text")  # so that no other row has a boolean
-        self.lists_answers |= isinstance(answer, list)
+def _answer(name: str, answer: Any, boxed: bool) -> Any:
+    """Text, a number or a list of them becomes text as typed. All else is for an own reward, and stays as it is."""
+    texts = [_as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
+    if texts and all(texts):
         return texts if isinstance(answer, list) else texts[0]
-
-    def _bad_answer(self, row: Row, answer: Any) -> str:
-        found = _what_is_there(row, answer, "answer_column")
-        return f"`{self.answer_names[0]}` must be text, a number or a list of them, and not empty. {found}"
-
-    def _other_columns(self, row: Row, used: tuple[str, str]) -> Row:
-        others = {}
-        for name, key in _keys_by_name(tuple(row)).items():
-            if key not in used and name not in TRLS_OWN_NAMES:
-                others[name] = self._typed(name, row[key])
-        return others
-
-    def _typed(self, name: str, value: Any) -> Any:
-        try:
-            value = plain(value)
-            self.types[name] = merged_type(self.types.get(name), value)
-        except ValueError as error:
-            raise InputError(f"`{name}` {error}.") from None
-        return value
+    complaint = f"`{name}` must be text, a number or a list of them, and not empty. It holds {answer!r:.80}."
+    if not isinstance(answer, dict | list | bool):
+        raise InputError(complaint)
+    if boxed:
+        raise InputError(f"{complaint} Replace `boxed` with a reward of your own, or set answer_column={name}.FIELD.")
+    return plain(answer)
 
 
-@functools.lru_cache(maxsize=256)
+def _make_alike(problems: list[Problem]) -> None:
+    """A reward is called with the same columns for every problem, and accepted answers are always or never a list."""
+    columns = dict.fromkeys(name for problem in problems for name in problem)
+    lists_answers = {type(problem.get("answer")) for problem in problems} == {str, list}
+    for problem in problems:
+        for name in columns:
+            problem.setdefault(name, None)
+        if lists_answers and isinstance(problem["answer"], str):
+            problem["answer"] = [problem["answer"]]
+
+
+def _say_what_is_amiss(problems: list[Problem], unused: set[str], say: Say) -> None:
+    if names := sorted(unused - {"", "pass_rate"}):  # `filter` adds that one
+        say(f"Columns that are not used: {', '.join(names)}.")
+    marks = [mark[0] for problem in problems if (mark := _TEMPLATED.search(problem["prompt"][-1]["content"]))]
+    if marks:
+        say(
+            f"Warning: {len(marks):,} of the prompts seem to hold a chat template already, as in {marks[0][:40]!r}, "
+            "and the model's own would go around it. Keep only the user's words, and put the rest in system_prompt."
+        )
+
+
 def _name(key: str) -> str:
     return key.strip().lower()
 
@@ -171,13 +157,6 @@ def _name(key: str) -> str:
 @functools.lru_cache(maxsize=256)
 def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
     return {_name(key): key for key in keys}
-
-
-@functools.lru_cache(maxsize=256)
-def _unused(keys: tuple[str, ...], used: tuple[str, str], own_reward: bool) -> frozenset[str]:
-    read = {_name(key).partition(".")[0] for key in used} | set(map(_name, used))
-    left = (key for key in keys if _name(key) not in read)
-    return frozenset(key for key in left if not own_reward or _name(key) in TRLS_OWN_NAMES)
 
 
 def _pick(row: Any, names: Sequence[str]) -> tuple[str, Any]:
@@ -194,8 +173,8 @@ def _pick(row: Any, names: Sequence[str]) -> tuple[str, Any]:
     return "", None
 
 
-def _blank(row: Any) -> bool:
-    return isinstance(row, dict) and all(value in (None, "") for value in row.values())
+def _filled(row: Row) -> list[str]:
+    return [key for key, value in row.items() if value not in (None, "")]
 
 
 def _refuse_a_total(label: Any, answer: Any) -> None:
@@ -211,7 +190,7 @@ def _as_text(value: Any) -> str:
 
 def _what_is_there(row: Row, value: Any, setting: str) -> str:
     if value is None:
-        filled = sorted(key for key, each in row.items() if each not in (None, ""))
+        filled = sorted(_filled(row))
         return f"The row fills only {filled}. Fill it in, delete the row, or name another column with {setting}."
     by_column = all(isinstance(each, dict) for each in row.values())
     return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")

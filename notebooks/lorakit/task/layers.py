@@ -3,28 +3,23 @@
 from typing import Any
 
 
-def _skeleton(config: Any) -> Any:
-    """The model that TRL will load, with no weights."""
+def _skeleton(model: str) -> tuple[Any, str]:
+    """The model that TRL will load, with no weights, and the name of its text model."""
     import torch
     import transformers
 
+    config = transformers.AutoConfig.from_pretrained(model)
     known = [name for name in config.architectures or [] if hasattr(transformers, name)]
+    build = getattr(transformers, known[0]) if known else transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):
-        return (
-            getattr(transformers, known[0])(config) if known else transformers.AutoModelForCausalLM.from_config(config)
-        )
+        whole = build(config)
+    parts = ((name, part) for name, part in whole.named_modules() if isinstance(part, transformers.PreTrainedModel))
+    return whole, next(name for name, part in parts if part.config is whole.config.get_text_config())
 
 
 def text_model_name(model: str) -> str:
     """Where the text model lies in one that also sees images. Empty for a model of text alone."""
-    from transformers import AutoConfig, PreTrainedModel
-
-    config = AutoConfig.from_pretrained(model)
-    if config.get_text_config() is config:
-        return ""
-    whole = _skeleton(config)
-    parts = ((name, part) for name, part in whole.named_modules() if name and isinstance(part, PreTrainedModel))
-    return next(name for name, part in parts if part.config is whole.config.get_text_config())
+    return _skeleton(model)[1]
 
 
 def adaptable_layers(model: str) -> list[str]:
@@ -35,10 +30,9 @@ def adaptable_layers(model: str) -> list[str]:
 def layer_shapes(model: str) -> dict[str, tuple[int, int]]:
     """Each adaptable layer's numbers of inputs and outputs."""
     import torch
-    from transformers import AutoConfig
     from transformers.pytorch_utils import Conv1D
 
-    whole, inside = _skeleton(AutoConfig.from_pretrained(model)), text_model_name(model)
+    whole, inside = _skeleton(model)
     head = whole.get_output_embeddings()
     shapes = {}
     for name, part in whole.named_modules():

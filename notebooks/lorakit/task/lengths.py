@@ -27,14 +27,14 @@ def that_fit(
 ) -> list[Problem]:
     """Leave out prompts with no room for a completion, which a replica would refuse. `options` are the template's."""
     room = context - max_tokens
-    ruler = _Ruler(tokenizer, room, options)
+    measure = _ruler(tokenizer, room, options)
     lengths: list[int] = []
     for start in range(0, len(problems), BATCH):
         if say and start and start % PROGRESS_EVERY == 0:
             say(f"Measured {start:,} of {len(problems):,} prompts.")
         batch = problems[start : start + BATCH]
         try:
-            lengths += ruler.lengths(batch)
+            lengths += measure([problem["prompt"] for problem in batch])
         except Exception:  # a template may raise anything; one at a time, the problem can be named
             lengths += [_length(one, tokenizer, number, options) for number, one in enumerate(batch, start + 1)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
@@ -46,39 +46,28 @@ def that_fit(
     return kept
 
 
-class _Ruler:
-    """Measures prompts. Tokenising one takes eight times as long as rendering it, so there are two short cuts.
+def _ruler(tokenizer: Any, room: int, options: dict[str, Any]) -> Callable[[list[Any]], list[int]]:
+    """Gives each chat's length in tokens, or in bytes where that shows that it fits: tokenising is the slow part.
 
     A byte-level tokenizer that adds nothing to the text gives at most a token a byte. And if it cuts the text before
     each word's space, a prompt's length is the sum of its words' lengths, which can be remembered.
     """
+    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
+    byte_level, by_words = _short_cuts(tokenizer)
+    if not byte_level:
+        return lambda chats: [len(ids) for ids in apply(chats)]
 
-    def __init__(self, tokenizer: Any, room: int, options: dict[str, Any]) -> None:
-        self._tokenizer = tokenizer
-        self._options = options | {"add_generation_prompt": True, "return_dict": False}
-        self._room = room
-        self._byte_level = _is_byte_level(tokenizer)
-        self._by_words = self._byte_level and _cuts_at_words(tokenizer)
-        self._word_length = functools.lru_cache(1 << 16)(self._count_tokens)
+    def tokens(text: str) -> int:
+        return len(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
 
-    def lengths(self, problems: Sequence[Problem]) -> list[int]:
-        """Each prompt's length in tokens, or in bytes where that shows that it fits."""
-        chats = [problem["prompt"] for problem in problems]
-        apply = functools.partial(self._tokenizer.apply_chat_template, **self._options)
-        if not self._byte_level:
-            return [len(ids) for ids in apply(chats)]
-        return [self._length(text) for text in apply(chats, tokenize=False)]
-
-    def _length(self, text: str) -> int:
+    def length(text: str) -> int:
         size = len(text.encode())
-        if size <= self._room and unicodedata.is_normalized("NFC", text):
+        if size <= room and unicodedata.is_normalized("NFC", text):
             return size
-        if self._by_words:
-            return sum(map(self._word_length, _BEFORE_A_WORD.split(text)))
-        return self._count_tokens(text)
+        return sum(map(tokens_of_word, _BEFORE_A_WORD.split(text))) if by_words else tokens(text)
 
-    def _count_tokens(self, text: str) -> int:
-        return len(self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
+    tokens_of_word = functools.lru_cache(1 << 16)(tokens)
+    return lambda chats: [length(text) for text in apply(chats, tokenize=False)]
 
 
 def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> int:
@@ -88,30 +77,19 @@ def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, An
         raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
 
 
-def _is_byte_level(tokenizer: Any) -> bool:
-    """Whether it maps the text's bytes, at most put in Unicode's form NFC, to tokens. Qwen's and Llama 3's do."""
+def _short_cuts(tokenizer: Any) -> tuple[bool, bool]:
+    """Whether it maps the text's bytes, at most put in Unicode's form NFC, to tokens, as Qwen's and Llama 3's do.
+
+    And whether it cuts by GPT-2's pattern alone, with no added token that can take in a space.
+    """
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or backend.truncation or backend.padding:
-        return False
-    if tokenizer.sanitize_control_tokens or tokenizer.split_special_tokens:
-        return False
-    if type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
-        return False
-    steps = [step for step in _steps(backend) if step["type"] != "Split"]
-    return [(step["type"], step.get("add_prefix_space")) for step in steps] == [("ByteLevel", False)]
-
-
-def _cuts_at_words(tokenizer: Any) -> bool:
-    """Whether it cuts by GPT-2's pattern alone, and no added token can take in a space."""
-    added = tokenizer.added_tokens_decoder.values()
-    if any(token.rstrip or " " in token.content for token in added):
-        return False
-    return all(step.get("use_regex") for step in _steps(tokenizer.backend_tokenizer))
-
-
-def _steps(backend: Any) -> list[dict[str, Any]]:
-    """The steps that come before the model's vocabulary, but for the one that only sets digits apart."""
-    if backend.pre_tokenizer is None:
-        return []
+    if backend is None or backend.truncation or backend.padding or backend.pre_tokenizer is None:
+        return False, False
+    keeps_text = type(backend.normalizer).__name__ in ("NoneType", "NFC")
+    keeps_specials = not (tokenizer.sanitize_control_tokens or tokenizer.split_special_tokens)
     described = json.loads(backend.pre_tokenizer.__getstate__())
-    return [step for step in described.get("pretokenizers", [described]) if step["type"] != "Digits"]
+    steps = [step for step in described.get("pretokenizers", [described]) if step["type"] != "Digits"]
+    mappings = [(step["type"], step.get("add_prefix_space")) for step in steps if step["type"] != "Split"]
+    byte_level = keeps_text and keeps_specials and mappings == [("ByteLevel", False)]
+    joins_words = any(token.rstrip or " " in token.content for token in tokenizer.added_tokens_decoder.values())
+    return byte_level, not joins_words and all(step.get("use_regex") for step in steps)

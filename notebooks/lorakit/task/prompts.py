@@ -29,8 +29,11 @@ def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "") -> list[Mes
         return []
     if messages[-1]["role"] in _THE_MODELS_ROLES:
         raise InputError("the prompt ends in the assistant's reply, which the model is to write. Remove that message.")
-    if suffix:
-        _add_suffix(messages, suffix)
+    asked = [message for message in messages if message["role"] == "user"]
+    if suffix and not asked:
+        raise InputError("prompt_suffix goes on the last message with the role `user`, and this prompt has none.")
+    if suffix and not asked[-1]["content"].endswith(suffix):  # the prompts that `filter` saves have it already
+        asked[-1]["content"] += suffix
     return messages
 
 
@@ -50,25 +53,22 @@ def _message(written: Any) -> Message:
     role, content, calls = fields.get("role"), fields.get("content"), fields.get("tool_calls")
     if calls and content is None:
         content = ""
+    if isinstance(content, list):
+        content = "".join(map(_text_of, content))  # as chat templates join them
     if not role or not isinstance(role, str) or not isinstance(content, str):
         return {}
     message: Message = {"role": sys.intern(role.strip().lower()), "content": str(content)}
     if message["role"] == "tool":
         message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if fields.get(key)}
     if calls:
-        try:
-            message["tool_calls"] = plain(calls)
-        except ValueError as error:
-            raise InputError(f"`tool_calls` {error}.") from None
+        message["tool_calls"] = plain(calls)
     return message
 
 
-def _add_suffix(messages: list[Message], suffix: str) -> None:
-    asked = [message for message in messages if message["role"] == "user"]
-    if not asked:
-        raise InputError("prompt_suffix goes on the last message with the role `user`, and this prompt has none.")
-    if not asked[-1]["content"].endswith(suffix):  # the prompts that `filter` saves have it already
-        asked[-1]["content"] += suffix
+def _text_of(part: Any) -> str:
+    if not (isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)):
+        raise InputError(f"only text can be trained on, and a message has the part {part!r:.80}. Remove it.")
+    return part["text"]
 
 
 def _read_written_out(cell: str) -> Any:

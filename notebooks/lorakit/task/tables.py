@@ -20,6 +20,8 @@ SEPARATORS = ",;\t|"
 LINES_BEFORE_A_HEADER = 10
 MAX_DEPTH = 32
 LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|tfrac|text\{|right\b))")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+_LINE = re.compile(r".*\n|.+")  # `splitlines` would also cut at characters that a cell may hold
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -41,18 +43,16 @@ def read_table(source: str | Path, known: Collection[str], split: str = "train",
     path = Path(source)
     suffix = path.suffix.lower()
     if not path.is_file():
-        if suffix in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx"):
+        if suffix in (*_SUFFIXES, ".xlsx"):
             raise InputError(f"There is no file {source}.")
-        return _hub(str(source), split, subset)
+        return _numbered(_arrow(_hub(str(source), split, subset).with_format("arrow").iter(1024), known))
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise InputError(f"{path} has {size >> 20:,} MiB, and the limit is {MAX_FILE_BYTES >> 20} MiB. Take a sample.")
+    if suffix not in _SUFFIXES:
+        raise InputError(f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those.")
     if suffix == ".parquet":
-        return _parquet(path)
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return _json(path)
-    if suffix in (".csv", ".tsv", ".txt"):
-        return _csv(path, known)
-    raise InputError(f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those.")
+        return _parquet(path, known)
+    return _json(path) if "json" in suffix else _csv(path, known)
 
 
 def read_text(path: Path) -> str:
@@ -64,7 +64,7 @@ def read_text(path: Path) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A cell as JSON can hold it. Raises ValueError, with the end of a sentence about its column."""
+    """A cell as JSON can hold it. Raises ValueError if it is too deep to be sent to another process."""
     if isinstance(value, Number):
         return json.loads(value)
     if type(value) is str:
@@ -72,7 +72,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if depth == MAX_DEPTH:
-        raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+        raise ValueError(f"a value is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, dict):
         return {sys.intern(str(key)): plain(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -81,10 +81,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def merged_type(known: Any, value: Any) -> Any:
-    """A column's type once it also holds this plain value. Raises ValueError where Arrow would have none.
-
-    A type is None while unknown, a name, a list of one type, or a dict of types.
-    """
+    """A column's type with this value: None, a name, a list of one type, or a dict. Only release 0.2 needed one."""
     if value is None:
         return known
     if isinstance(value, dict) and isinstance(known, dict | None):
@@ -92,21 +89,10 @@ def merged_type(known: Any, value: Any) -> Any:
         return fields | {key: merged_type(fields.get(key), each) for key, each in value.items()}
     if isinstance(value, list) and isinstance(known, list | None):
         return [functools.reduce(merged_type, value, known[0] if known else None)]
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise ValueError("holds a whole number of more than 64 bits. Put quotes around it in every row")
     own = "number" if type(value) in (int, float) else type(value).__name__
     if known not in (None, own):
         raise ValueError(f"must have one type in every row, and {value!r:.80} differs from the values before it")
     return own
-
-
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from file
-    except UnicodeDecodeError:
-        read_text(path)  # raises, and names the line
-        raise
 
 
 def _json(path: Path) -> Rows:
@@ -127,20 +113,18 @@ def _json(path: Path) -> Rows:
                 "The file must hold one JSON object a line, or one list of objects."
             ) from None
 
-    opening = "".join(itertools.islice(filter(str.strip, _lines(path)), 2))
-    if re.match(r"\s*\[\s*\{", opening):
-        yield from _numbered(parse(read_text(path), 1))
-        return
-    for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            yield f"line {number}", parse(line.rstrip("\n"), number)
+    content = read_text(path)
+    if re.match(r"\s*\[\s*\{", content):
+        return _numbered(parse(content, 1))
+    lines = enumerate((line[0].rstrip() for line in _LINE.finditer(content)), 1)
+    return ((f"line {number}", parse(line, number)) for number, line in lines if line)
 
 
 def _csv(path: Path, known: Collection[str]) -> Rows:
-    top = list(itertools.islice(_lines(path), LINES_BEFORE_A_HEADER + 1))
+    lines = (line[0] for line in _LINE.finditer(read_text(path)))
+    top = list(itertools.islice(lines, LINES_BEFORE_A_HEADER + 1))
     first, separator, header = find_header(path, top, known, " Name yours with prompt_column and answer_column.")
-    lines = itertools.islice(_lines(path), first, None)
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(itertools.chain(top[first:], lines), delimiter=separator, strict=True, skipinitialspace=True)
     start = first + 1  # a row may span lines
     try:
         for cells in reader:
@@ -186,32 +170,45 @@ def _numbered(rows: Iterable[Any]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path, known: Collection[str]) -> Rows:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
-        yield from _numbered(row for batch in batches for row in batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
+        yield from _numbered(_arrow(pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024), known))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _hub(name: str, split: str, subset: str) -> Rows:
+def _arrow(batches: Iterable[Any], known: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Arrow gives all objects of a column the same keys. In prompts and answers, those that it filled are taken out."""
+    padded = {name.partition(".")[0] for name in known}
+    for batch in batches:
+        columns = [(field.name, field.type, field.name.strip().lower() in padded) for field in batch.schema]
+        for row in batch.to_pylist(maps_as_pydicts="lossy"):
+            yield {name: _as_written(row[name], kind, unpad) for name, kind, unpad in columns}
+
+
+def _as_written(value: Any, kind: Any, unpad: bool) -> Any:
+    if isinstance(value, list):
+        return [_as_written(each, getattr(kind, "value_type", None), unpad) for each in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        kept = [field for field in kind.fields if not (unpad and value[field.name] is None)]
+        return {field.name: _as_written(value[field.name], field.type, unpad) for field in kept}
+    return json.loads(value) if value and getattr(kind, "extension_name", "") == "arrow.json" else value
+
+
+def _hub(name: str, split: str, subset: str) -> Any:
     from datasets import DatasetDict, load_dataset, load_from_disk
     from datasets.exceptions import DatasetsError
 
-    if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
-        try:
-            saved = load_from_disk(name)
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"{name} cannot be read as a folder from save_to_disk: {error}") from error
-        if isinstance(saved, DatasetDict) and split not in saved:
-            raise InputError(f"{name} has no split {split!r}. Set split to one of {list(saved)}.")
-        return _numbered(saved[split] if isinstance(saved, DatasetDict) else saved)
-    if Path(name).is_dir() and not any(Path(name).rglob("*.parquet")):
+    is_saved = any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
+    if Path(name).is_dir() and not is_saved and not any(Path(name).rglob("*.parquet")):
         raise InputError(f"{name} is a folder with no Parquet files. Name the file in it.")
     try:
-        dataset = load_dataset(name, subset or None, split=split)
-    except (OSError, ValueError, RuntimeError, DatasetsError) as error:
-        raise InputError(f"{name} is not a file, and reading it as a Hub data set failed: {error}") from error
-    return _numbered(dataset)
+        found = load_from_disk(name) if is_saved else load_dataset(name, subset or None, split=split)
+    except (OSError, ValueError, KeyError, RuntimeError, DatasetsError) as error:
+        kind = "folder from save_to_disk" if is_saved else "Hub data set"
+        raise InputError(f"{name} is not a file, and reading it as a {kind} failed: {error}") from error
+    if isinstance(found, DatasetDict) and split not in found:
+        raise InputError(f"{name} has no split {split!r}. Set split to one of {list(found)}.")
+    return found[split] if isinstance(found, DatasetDict) else found
