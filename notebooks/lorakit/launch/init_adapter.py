@@ -9,7 +9,12 @@ from ..recipe import Recipe
 from ..task.card import ADAPTER_FILES
 from ..task.layers import layer_shapes
 
-NOT_PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+NOT_PLAIN_LORA = (
+    *("use_dora", "use_rslora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
+    *("kasa_config", "arrow_config", "alora_invocation_tokens", "layer_replication"),
+)
+# PEFT's other ways to start, such as PiSSA, OLoRA, CorDA, LoftQ and LoRA-GA, rewrite the base model's weights.
+_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def adapter_files(recipe: Recipe) -> dict[str, Path]:
@@ -35,6 +40,11 @@ def adapter_files(recipe: Recipe) -> dict[str, Path]:
 def _check_settings(config: dict, recipe: Recipe) -> None:
     if config.get("peft_type") != "LORA" or any(map(config.get, NOT_PLAIN_LORA)):
         raise InputError("it is not a plain LoRA adapter.")
+    if (start := str(config.get("init_lora_weights", True))).lower() not in _KEEP_THE_BASE:
+        raise InputError(
+            f"init_lora_weights={start} rewrote its base model's weights. Save it as plain LoRA with PEFT's "
+            "path_initial_model_for_weight_conversion, or merge it and give the result as model."
+        )
     if (config["r"], config["lora_alpha"]) != (recipe.rank, recipe.alpha):
         raise InputError(f"it needs rank={config['r']} and alpha={config['lora_alpha']}.")
     base = config.get("base_model_name_or_path") or "/"

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..recipe import BUILT_IN, Recipe
 from ..task.code import files_to_ship
 from ..task.data import save_problems
+from ..task.evaluator import Evaluator
 from ..trl_fields import depends_on_steps
 from . import lock
 from .init_adapter import adapter_files
@@ -23,28 +24,10 @@ from .task import Say, load_held_out, load_task
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
 MAY_CHANGE_ON_RESUME = {  # where and how a run is served, as against what it learns
-    "max_cost_usd",
-    "expected_step_s",
-    "scheduling_timeout_s",
-    "poll_s",
-    "trainer_flavor",
-    "replica_flavor",
-    "replicas",
-    "replica_urls",
-    "replica_token_env",
-    "pip_packages",
-    "gradient_checkpointing",
-    "reshard_after_forward",
-    "keep_checkpoints",
-    "stall_s",
-    "retry_s",
-    "policy_check",
-    "eval_every",
-    "keep_rollouts",
-    "transport",
-    "tool_timeout_s",
-    "step_timeout_s",
-    "attention",
+    *("trainer_flavor", "replica_flavor", "replicas", "replica_urls", "replica_token_env", "transport"),
+    *("gradient_checkpointing", "reshard_after_forward", "attention", "pip_packages"),
+    *("max_cost_usd", "expected_step_s", "scheduling_timeout_s", "step_timeout_s", "tool_timeout_s"),
+    *("poll_s", "stall_s", "retry_s", "policy_check", "eval_every", "keep_rollouts", "keep_checkpoints"),
 }
 _START_ANEW = "To train further, start a run in another --out, with this one's adapter as init_adapter."
 
@@ -104,6 +87,10 @@ def check_same_run(recipe: Recipe, out: Path) -> None:
     check_same_recipe(stored["recipe"], recipe, out)
     if "inputs" not in stored and (out / runfolder.REWARD).exists():  # release 0.1 kept no digests
         stored["inputs"] = {"reward": _digest(out / runfolder.REWARD)}
+    for key in stored.get("inputs", {}).keys() & {"dataset", "eval_dataset"}:
+        folder = Path(getattr(recipe, key))
+        if folder.is_dir() and stored["inputs"][key] == _digest(folder, as_in_0_2=True):
+            del stored["inputs"][key]
     check_same_inputs(stored, {"recipe": recipe.model_dump(), "inputs": input_digests(recipe)}, out)
 
 
@@ -123,7 +110,8 @@ def prepare_locked(recipe: Recipe, out: Path, say: Say, *, start_over: bool) -> 
     run = runfolder.read_run(out)
     if not start_over:
         check_same_recipe(run["recipe"], recipe, out)
-    trained = _has_trained(out)
+    checkpoint = runfolder.step_of(runfolder.last_checkpoint(out))
+    trained = any(runfolder.each_row(out / runfolder.METRICS)) or checkpoint or (out / runfolder.FINAL).exists()
     try:
         check_same_run(recipe, out)
     except InputError:
@@ -134,18 +122,23 @@ def prepare_locked(recipe: Recipe, out: Path, say: Say, *, start_over: bool) -> 
     if not trained and (out / runfolder.STAGING).exists():  # the last `_fill` was cut short
         return _fill(recipe, out, run["attempts"], say)
     if Recipe(**run["recipe"]) != recipe:
-        checkpoint = runfolder.step_of(runfolder.last_checkpoint(out))
         has_final = runfolder.is_complete(out / runfolder.FINAL)
         if recipe.backend == "jobs":  # its checkpoints are in the bucket, where the launcher looks
             checkpoint = runfolder.final_step(run) if has_final else 0
         run = going_on(run, recipe, checkpoint, has_final, out)
         runfolder.write_json(out / runfolder.RUN, run)
+        if recipe.backend == "local" and runfolder.is_finished(out):
+            _forget_later_steps(recipe, out)
     return run
 
 
-def _has_trained(out: Path) -> bool:
-    logged = any(runfolder.each_row(out / runfolder.METRICS))
-    return logged or bool(runfolder.last_checkpoint(out)) or (out / runfolder.FINAL).exists()
+def _forget_later_steps(recipe: Recipe, out: Path) -> None:
+    """An attempt to go further is given up. The run counts as finished again, so no trainer can be left to do this."""
+    if recipe.eval_dataset:
+        Evaluator(recipe, out, server="").resume(recipe.steps)
+    for file in filter(Path.exists, [out / runfolder.METRICS, out / runfolder.ROLLOUTS]):
+        kept = (row for row in runfolder.each_row(file, skip_broken=True) if row["step"] <= recipe.steps)
+        runfolder.write_text(file, runfolder.as_lines(kept))
 
 
 def _fill(recipe: Recipe, out: Path, attempts: list[Any], say: Say) -> dict[str, Any]:
@@ -171,24 +164,23 @@ def _fill(recipe: Recipe, out: Path, attempts: list[Any], say: Say) -> dict[str,
         for name, file in copies.items():
             runfolder.copy(file, staging / name)
         runfolder.write_json(staging / runfolder.RUN, run)
-    for name in (runfolder.EVAL, runfolder.EVAL_ROLLOUTS):  # of step 0, with the old task
+    for name in (runfolder.EVAL, runfolder.EVAL_ROLLOUTS, runfolder.EVAL_PROBLEMS, runfolder.REWARD):  # the old task's
         (out / name).unlink(missing_ok=True)
     for name in (runfolder.BEST, runfolder.CODE, runfolder.INIT):
         shutil.rmtree(out / name, ignore_errors=True)
     for name in (*runfolder.INPUTS, runfolder.RUN):
         if (staging / name).exists():
             (staging / name).replace(out / name)
-        else:
-            (out / name).unlink(missing_ok=True)
     staging.rmdir()
     return run
 
 
-def _digest(path: Path) -> str:
-    """Of a file, or of the files in a folder."""
+def _digest(path: Path, as_in_0_2: bool = False) -> str:
+    """Of a file, or of the visible files in a folder. Release 0.2 also looked inside hidden folders."""
     digest = hashlib.sha256()
     inside = [file for file in sorted(path.rglob("[!.]*")) if file.is_file()]
-    for file in inside if path.is_dir() else [path]:
+    visible = [file for file in inside if as_in_0_2 or not any(part[0] == "." for part in file.relative_to(path).parts)]
+    for file in visible if path.is_dir() else [path]:
         with file.open("rb") as content:
             hashlib.file_digest(content, lambda: digest)
     return digest.hexdigest()
