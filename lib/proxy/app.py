@@ -7,18 +7,16 @@ from typing import Self
 
 from aiohttp import web
 
-from ..sync import Broadcast, Replica
+from ..sync import Broadcast, Fleet, Pause, Replica
 from ..sync.courier import secret_for
-from ..sync.fleet import Fleet
-from ..sync.pause import Pause
 from ..sync.replica import new_session
 from .config import ProxyConfig
 from .forward import Forwarder
-from .pool import Pool
 from .records import Records
 from .roster import Roster
 from .router import Router
 from .routes import Routes
+from .watch import RolloutWatcher
 
 
 class Proxy:
@@ -40,7 +38,7 @@ class Proxy:
 
     async def __aenter__(self) -> Self:
         self._assemble()
-        routes = Routes(self.fleet, self.broadcast, self.pause, self.pool, self.records)
+        routes = Routes(self.fleet, self.broadcast, self.pause, self.watcher, self.records)
         app = routes.app(self._forwarder, self.config.max_body_bytes)
         # With handler_cancellation a client's disconnect reaches the replica, which then stops.
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
@@ -51,8 +49,8 @@ class Proxy:
             await self.__aexit__()
             raise
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
-        for url in self.config.replicas:
-            self.pool.unseen.add(self._add_replica(url))  # /health waits for these alone
+        for replica in self.fleet.replicas:
+            self.fleet.spawn(self.watcher.watch(replica))
         if path := self.config.replicas_file:
             roster = Roster(path, self.config, self.fleet)
             self.fleet.spawn(self.fleet.repeat(self._add_newcomers, self.config.poll_s, roster))
@@ -73,7 +71,7 @@ class Proxy:
         async def serve() -> None:
             try:
                 async with self:
-                    await self.pool.first_look()
+                    await self.watcher.first_look()
                     started.set_result(None)
                     await asyncio.wrap_future(self._stop)
             except Exception as error:
@@ -107,7 +105,10 @@ class Proxy:
             check_policy=config.check_policy,
             secret=secret_for(config.transport),
         )
-        self.pool = Pool(config, self.fleet, self.broadcast, self.pause, router, records)
+        for url in config.replicas:  # before the watcher is made, so that /health waits for these
+            self._add_replica(url)
+        self.watcher = RolloutWatcher(config, self.fleet, self.broadcast, self.pause, router, records)
+        self.pool = self.watcher  # its earlier name
         self._forwarder = Forwarder(self.fleet, self.broadcast, router, records)
 
     def _add_replica(self, url: str) -> Replica:
@@ -115,13 +116,14 @@ class Proxy:
         replica = Replica(len(replicas), url, self._session, self.config.token_for(url))
         replicas.append(replica)
         self.router.replicas = len(replicas)
-        self.fleet.spawn(self.pool.watch(replica))
         return replica
 
     async def _add_newcomers(self, roster: Roster) -> None:
         for url in roster.newcomers():
-            self.fleet.event("joined", self._add_replica(url), url=url)
+            replica = self._add_replica(url)
+            self.fleet.spawn(self.watcher.watch(replica))
+            self.fleet.event("joined", replica, url=url)
 
     async def _flush(self) -> None:
-        self._forwarder.losses.report()
+        self._forwarder.abandoned.report()
         self.records.flush()

@@ -86,12 +86,12 @@ def allow_many_connections() -> None:
 async def _serve(config: ProxyConfig, port: int) -> int:
     async with Proxy(config, port) as proxy:
         logging.info("Proxy for %d replicas on %s", len(config.replicas), proxy.url)
-        pool = proxy.pool
-        failed = proxy.fleet.until(lambda: pool.startup_errors and not pool.unseen, None)
+        watcher = proxy.watcher
+        failed = proxy.fleet.until(lambda: watcher.startup_errors and not watcher.unseen, None)
         ending = asyncio.create_task(failed)
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(signum, ending.cancel)
         await asyncio.wait([ending])
         if ending.cancelled():
             return 0
-        raise ValueError("the start-up checks failed:\n" + "\n".join(pool.startup_errors.values()))
+        raise ValueError("the start-up checks failed:\n" + "\n".join(watcher.startup_errors.values()))

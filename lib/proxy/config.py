@@ -9,8 +9,11 @@ from typing import Literal
 from yarl import URL
 
 from ..sync import Expected
+from ..sync.checks import _header_safe, check_urls
 from ..sync.courier import secret_for
 from .router import Rule
+
+_LEAST = {"imbalance": 0, "max_staleness": 0, "rank": 1, "context": 1}
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,11 @@ class ProxyConfig:
         check_urls(self.replicas)
         if self.sync not in ("overlap", "pause"):
             raise ValueError(f"sync must be overlap or pause, not {self.sync!r}.")
-        for name, value in vars(self).items():
+        for name, value in (vars(self) | vars(self.expected)).items():
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
-        _at_least(0, imbalance=self.imbalance, max_staleness=self.expected.max_staleness)
-        _at_least(1, rank=self.expected.rank, context=self.expected.context)
+            if name in _LEAST and value is not None and value < _LEAST[name]:
+                raise ValueError(f"{name} must be {_LEAST[name]} or more, not {value}.")
         for replica in self.replicas:
             self.token_for(replica)
         secret_for(self.transport)
@@ -66,29 +69,7 @@ class ProxyConfig:
             return None
         if not token:
             raise ValueError(if_missing)
-        if not (token.isascii() and token.isprintable()):
-            raise ValueError("The token holds a line break or a character that no header carries.")
-        return token
-
-
-def check_urls(replicas: Sequence[str]) -> None:
-    if any("," in replica for replica in replicas):
-        raise ValueError("A replica is one URL. Repeat --replica for each.")
-    for url in map(URL, replicas):
-        if url.user or url.password or url.query_string or url.fragment:
-            raise ValueError(f"{url.host}'s URL may hold no credentials or query. Use --token-env.")
-        if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
-        if url.path.rstrip("/").endswith("/v1"):
-            raise ValueError(f"Give {url.host} without /v1: the proxy needs the routes above it.")
-    if len({url.rstrip("/") for url in replicas}) < len(replicas):
-        raise ValueError("A replica is listed twice.")
-
-
-def _at_least(least: int, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < least:
-            raise ValueError(f"{name} must be {least} or more, not {count}.")
+        return _header_safe(token, "The token")
 
 
 def _hugging_face_token() -> str:

@@ -9,12 +9,10 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from ..sync import Broadcast, Replica
-from ..sync.fleet import Fleet
+from ..sync import Broadcast, Fleet, Replica
 from ..sync.replica import TRANSPORT_ERRORS, Standing, Trouble, describe
 from . import bodies
-from .losses import OPEN_AFTER_S, Losses
-from .records import Records
+from .records import OPEN_AFTER_S, Abandoned, Records
 from .router import Decision, Router
 from .targets import Target, Targets
 
@@ -42,7 +40,7 @@ class Forwarder:
         self._fleet, self._broadcast = fleet, broadcast
         self._router, self._records = router, records
         self._targets = Targets(fleet, broadcast)
-        self.losses = Losses(fleet, records)
+        self.abandoned = self.losses = Abandoned(fleet, records)  # the second is its earlier name
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
@@ -62,12 +60,7 @@ class Forwarder:
             # No await from here until the rollout is open on its replica, so `target` still holds.
             decision = self._route(rollout, target, failures)
             replica = self._fleet.replicas[decision.replica]
-            row: dict[str, Any] = {
-                "replica": replica.index,
-                "model": target.model,
-                "decision": decision.kind,
-                "tries": attempt,
-            }
+            row: dict[str, Any] = {"replica": replica.index, "model": target.model, "decision": decision.kind}
             if target.model != rollout.model:
                 row["asked_for"] = rollout.model
             if is_eval:
@@ -79,7 +72,7 @@ class Forwarder:
                 failures[replica] = str(trouble)
                 self._note_failure(replica, trouble, time.monotonic() - started)
             else:
-                row.update(status=response.status, seconds=round(time.monotonic() - started, 4))
+                row.update(tries=attempt, status=response.status, seconds=round(time.monotonic() - started, 4))
                 self._record(row)
                 return response
         reasons = [f"{replica}: {why}" for replica, why in failures.items()]
@@ -113,12 +106,7 @@ class Forwarder:
         return error_reply(503, f"No replica can serve this rollout now. {'; '.join(reasons)}")
 
     async def _send(
-        self,
-        request: web.Request,
-        body: bytes,
-        replica: Replica,
-        target: Target,
-        row: dict[str, Any],
+        self, request: web.Request, body: bytes, replica: Replica, target: Target, row: dict[str, Any]
     ) -> web.StreamResponse:
         """One try. Raises Trouble if another may work."""
         query = request.rel_url.raw_query_string
@@ -143,7 +131,7 @@ class Forwarder:
         except TRANSPORT_ERRORS as error:
             if stream is None or not stream.prepared:
                 raise (_TakenBack if deadline.expired() else Trouble)(describe(error)) from error
-            self.losses.add(replica, time.monotonic() - started, by_proxy=deadline.expired())
+            self.abandoned.add(replica, time.monotonic() - started, by_proxy=deadline.expired())
             if request.transport:  # too late to retry, and a clean end would look whole
                 request.transport.close()
             return stream
@@ -164,6 +152,8 @@ class Forwarder:
         reply = replica.reply(status, content)
         invalid = status in (400, 422) and reply.error
         if invalid or status == 413 or reply.no_such_route:
+            if reply._masked(reply.text) != reply.text:
+                return error_reply(status, str(reply))
             return web.Response(status=status, text=reply.text, content_type="application/json")
         if status == 404 and reply.error and target.version:
             self._broadcast.lost(target.version, replica)
@@ -171,12 +161,12 @@ class Forwarder:
 
     def _note_failure(self, replica: Replica, trouble: Trouble, age_s: float) -> None:
         self._records.counts["retried", replica.index] += 1
-        replica.failures += 1
+        replica._note_failure()
         taken_back = isinstance(trouble, _TakenBack)
         connected = not isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
         aborted = trouble.status == 200
         if taken_back or aborted or (connected and age_s >= OPEN_AFTER_S):
-            self.losses.add(replica, age_s, by_proxy=taken_back)
+            self.abandoned.add(replica, age_s, by_proxy=taken_back)
 
     def _record(self, row: dict[str, Any]) -> None:
         counts, replica = self._records.counts, row["replica"]

@@ -1,6 +1,7 @@
 """Replicas' Prometheus pages: the few figures that are watched, and all merged for the trainer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from types import SimpleNamespace
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -29,14 +30,9 @@ def watched(page: str) -> dict[str, float]:
     return {WATCHED[sample.name]: sample.value for sample in samples if sample.name in WATCHED}
 
 
-class _Families(dict[str, Metric]):
-    def collect(self) -> Iterable[Metric]:
-        return self.values()
-
-
 def merge(pages: Mapping[int, str], counts: Mapping[tuple[str, int], int]) -> bytes:
     """Every sample under a `replica` label, so that TRL's sums and maxima describe the fleet."""
-    merged = _Families()
+    merged: dict[str, Metric] = {}
     for replica, page in pages.items():
         for family in _parse(page):
             empty = Metric(family.name, family.documentation, family.type)
@@ -46,4 +42,4 @@ def merge(pages: Mapping[int, str], counts: Mapping[tuple[str, int], int]) -> by
         name = f"lorasync:{what}"
         target = merged.setdefault(name, Metric(name, f"The proxy's count of: {what}", "counter"))
         target.add_sample(f"{name}_total", {"replica": str(replica)}, count)
-    return generate_latest(merged)
+    return generate_latest(SimpleNamespace(collect=merged.values))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..sync.fleet import Fleet
+from ..sync import Fleet
 from .config import ProxyConfig, check_urls
 
 
@@ -21,10 +21,13 @@ class Roster:
             if not url or url.startswith("#") or url in self._known:
                 continue
             try:
-                _check_line(url)
+                # The line is not quoted, because it may be a token that was pasted in the wrong file.
+                if not url.startswith(("http://", "https://")) or len(url.split()) > 1:
+                    raise ValueError("It must be one URL, such as http://127.0.0.1:8001.")
+                check_urls([url])
                 self._config.token_for(url)
             except ValueError as error:
-                self._warn_once(f"Line {number} of {self._path} is ignored. {error}")
+                self._fleet._warn_once(f"Line {number} of {self._path} is ignored. {error}")
             else:
                 self._known.add(url)
                 yield url
@@ -33,21 +36,10 @@ class Roster:
         try:
             text = self._path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
-            self._warn_once(f"The replicas file cannot be read yet: {error}")
+            self._fleet._warn_once(f"The replicas file cannot be read yet: {error}")
             return []
         unchanged = text == self._previous_text
         self._previous_text = text
         lines = text.split("\n")
         # A last line with no line break may be half written, so it must be seen twice.
         return lines if unchanged else lines[:-1]
-
-    def _warn_once(self, message: str) -> None:
-        if self._fleet.is_news(message, every_s=float("inf")):
-            self._fleet.event("warning", warning=message)
-
-
-def _check_line(url: str) -> None:
-    # The line is not quoted, because it may be a token that was pasted in the wrong file.
-    if not url.startswith(("http://", "https://")) or len(url.split()) > 1:
-        raise ValueError("It must be one URL, such as http://127.0.0.1:8001.")
-    check_urls([url])

@@ -9,15 +9,13 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..sync import Broadcast, LoadError, Replica
-from ..sync.fleet import Fleet
-from ..sync.pause import Pause
+from ..sync import Broadcast, Fleet, LoadError, Pause, Replica
 from ..sync.replica import Trouble
 from ..sync.versions import is_eval
 from . import bodies, metrics
 from .forward import Forwarder, error_reply
-from .pool import Pool
 from .records import Records
+from .watch import RolloutWatcher
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Routes:
     fleet: Fleet
     broadcast: Broadcast
     pause: Pause
-    pool: Pool
+    pool: RolloutWatcher  # the field keeps its released name
     records: Records
 
     def app(self, forwarder: Forwarder, max_body_bytes: int) -> web.Application:
@@ -99,11 +97,7 @@ class Routes:
         replica, live = self._spokesman(), self.broadcast.live
         ours = live.keys() | self.broadcast.retired.keys()
         cards = [card for name, card in replica.listed.items() if name not in ours]
-        common = {
-            "object": "model",
-            "parent": self.fleet.info[replica].model,
-            "max_model_len": None,
-        }
+        common = {"object": "model", "parent": self.fleet.info[replica].model, "max_model_len": None}
         cards += [{"id": v.name, "root": v.path, **common} for v in live.values() if v.holders()]
         return web.json_response({"object": "list", "data": cards})
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..sync import Broadcast, Replica
-from ..sync.fleet import Fleet
+from ..sync import Broadcast, Fleet, Replica
 from ..sync.versions import Retired, Version, supersedes
 
 

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
+import os
 import time
-from typing import NoReturn
 
-from .courier import Courier
+from ._options import Delivery, PolicyCheck
+from .courier import _Direct
 from .fleet import Fleet
-from .inspector import Inspector
 from .install import Installer, LoadError
-from .parcel import Parcel
-from .paths import FreshPaths
 from .pause import Pause
+from .policy_check import Inspector
 from .replica import Replica, Trouble
-from .versions import Copy, CopyState, Retired, Version, is_eval
+from .versions import Copy, CopyState, Retired, Version, _Latest, is_eval
 
 RETIRED_NAMES_KEPT = 10_000
 UNLOAD_WAIT_S = 2.0
@@ -41,18 +41,25 @@ class Broadcast:
         check_policy: bool = True,
         secret: str | None = None,
     ) -> None:
-        self._fleet, self._pause, self._secret = fleet, pause, secret
+        self._fleet, self._pause = fleet, pause
         self._load_timeout_s, self._grace_s, self._retry_s = load_timeout_s, grace_s, retry_s
-        self._inspector = Inspector(fleet, pause, retry_s) if check_policy else None
-        self._installers: dict[Replica, Installer] = {}
-        self._paths = FreshPaths()
+        self._delivery = _Direct(fleet, secret) if secret else Delivery(fleet)
+        self._policy_check = Inspector(fleet, pause, retry_s) if check_policy else PolicyCheck()
+        self._installer = functools.cache(lambda replica: Installer(replica, self._delivery.courier(replica)))
         self._serials = itertools.count(1)
         self.live: dict[str, Version] = {}  # oldest first
-        self.retired: dict[str, Retired] = {}
+        self.retired: dict[str, Retired] = _Latest(RETIRED_NAMES_KEPT)
 
     async def load(self, name: str, path: str) -> Version:
-        """Returns once every replica that is up serves it, or some do and the grace is over."""
-        version = await self._new_version(name, path)
+        """Returns once every replica that is up serves it, or some do and the grace is over.
+
+        A load that fails or is cancelled is undone.
+        """
+        try:
+            version = await self._delivery.pack(name, path, next(self._serials))
+        except OSError as error:
+            raise await self._undo(Version(name, path, serial=0), str(error)) from None
+        cost = f". What {name} held before was unloaded for this, and must be loaded again" if self._knows(name) else ""
         self._drop(name)
         self.retired.pop(name, None)
         behind = self._behind()
@@ -61,21 +68,23 @@ class Broadcast:
             replica.interrupt(name)  # these run on the name's old weights
             self.catch_up(replica)
 
-        await self._fleet.until(lambda: version.holders() or self._failure(version), self._load_timeout_s)
-        if version.holders():
-            await self._fleet.until(lambda: self._settled(version, behind) or self._failure(version), self._grace_s)
-        if failure := self._failure(version):
-            await self._undo(version, failure, permanent=True)
-        if not version.holders():
+        try:
+            await self._fleet.until(lambda: version.holders() or self._failure(version), self._load_timeout_s)
+            if version.holders():
+                await self._fleet.until(lambda: self._settled(version, behind) or self._failure(version), self._grace_s)
+        except asyncio.CancelledError:
+            await self._undo(version, "it was cancelled", cost)
+            raise
+        failure = self._failure(version)
+        if failure or not version.holders():
             late = f"no replica loaded it in {self._load_timeout_s:g} s: {self._why(version)}"
-            await self._undo(version, late, permanent=False)
+            raise await self._undo(version, failure or late, cost, permanent=bool(failure))
         self._announce(version)
         return version
 
     async def unload(self, name: str) -> bool:
         """Returns whether the name was known."""
-        listed = any(name in replica.adapters for replica in self._fleet.replicas)
-        if name not in self.live and not listed:
+        if not self._knows(name):
             return False
         await self._retire(name, Retired.UNLOADED)
         self._fleet.event("unloaded", name=name)
@@ -87,8 +96,13 @@ class Broadcast:
         believed = {v: v.copies[replica] for v in self.live.values() if replica in v.holders()}
         listed = await replica.list_models()
         for version, copy in believed.items():
-            if version.name not in listed and version.copies.get(replica) is copy:
+            if version.copies.get(replica) is not copy:
+                continue
+            if version.name not in listed:
                 self.lost(version, replica)
+            elif (root := listed[version.name].get("root")) != copy.path and root != os.path.realpath(copy.path):
+                warning = "serves another program's adapters under our names. Run only one proxy for each fleet"
+                self._fleet._warn_once(warning, replica)
         self.catch_up(replica)
         if not self._installer(replica).turn.locked():
             for name in listed.keys() & self.retired.keys():
@@ -96,13 +110,11 @@ class Broadcast:
 
     async def check_receiver(self, replica: Replica) -> None:
         """Raises Misconfigured if deliveries cannot reach this replica."""
-        if courier := self._installer(replica).courier:
-            await courier.check()
+        await self._delivery.check(replica)
 
     async def sweep(self, replica: Replica) -> None:
         """Remove the delivered files that the replica is done with."""
-        if courier := self._installer(replica).courier:
-            await courier.sweep({version.parcel.id for version in self.live.values() if version.parcel})
+        await self._delivery.sweep(replica, self.live.values())
 
     def catch_up(self, replica: Replica) -> None:
         """Start a copy of each live version that the replica has none of."""
@@ -124,23 +136,6 @@ class Broadcast:
             if copy and copy.state not in (CopyState.SERVING, CopyState.BARRED):
                 version.copies.pop(replica).stop()
 
-    async def _new_version(self, name: str, path: str) -> Version:
-        if not self._secret:
-            held = [root for replica in self._fleet.replicas for root in replica.adapters.values()]
-            return Version(name, await self._paths.for_load(path, held), next(self._serials))
-        version = Version(name, path, next(self._serials))
-        try:
-            version.parcel = await asyncio.to_thread(Parcel, path)
-        except OSError as error:
-            await self._undo(version, str(error), permanent=True)
-        return version
-
-    def _installer(self, replica: Replica) -> Installer:
-        if replica not in self._installers:
-            courier = Courier(replica, self._secret, self._fleet.replicas) if self._secret else None
-            self._installers[replica] = Installer(replica, courier)
-        return self._installers[replica]
-
     async def _install(self, version: Version, replica: Replica, copy: Copy) -> None:
         """A copy's task."""
         name, started = version.name, time.monotonic()
@@ -155,9 +150,8 @@ class Broadcast:
             return
         details = {"retried_for": copy.error} if copy.tries > 1 else {}
         self._fleet.event("loaded", replica, name=name, tries=copy.tries, seconds=_since(started), **details)
-        if self._inspector:
-            with self._fleet.surviving():
-                await self._inspector.check(version, replica, copy)
+        with self._fleet.surviving():
+            await self._policy_check.check(version, replica, copy)
         if copy.state == CopyState.CHECKING:
             copy.become(CopyState.SERVING)
             self._fleet.event("serving", replica, name=name, gap=copy.probe and copy.probe.gap)
@@ -167,7 +161,7 @@ class Broadcast:
         copy.tries += 1
         try:
             async with installer.turn, self._pause.if_required(replica):
-                await installer.load(version)
+                copy.path = await installer.load(version)
         except Trouble as trouble:
             copy.error = str(trouble)
         except LoadError as error:
@@ -221,33 +215,33 @@ class Broadcast:
         lacking = [replica.index for replica in self._lacking(version)]
         warning = f"{name} is live without {self._why(version)}" if lacking else ""
         self._fleet.event("published", name=name, seconds=seconds, lacking=lacking, warning=warning)
-        if self._inspector and not is_eval(name):
-            self._inspector.warn_if_inert(self._trainers())
+        if not is_eval(name):
+            self._policy_check.warn_if_inert(self._trainers())
 
-    async def _undo(self, version: Version, reason: str, permanent: bool) -> NoReturn:
+    async def _undo(self, version: Version, reason: str, cost: str = "", permanent: bool = True) -> LoadError:
+        """Retire a version whose load has failed, and give the error that says so."""
         name = version.name
+        message = f"Loading {name} failed: {reason}"
         if self.live.get(name) is version:
             await self._retire(name, Retired.UNDONE)
-        message = f"Loading {name} failed: {reason}"
+            message += cost
         self._fleet.event("failed", name=name, seconds=_since(version.started), warning=message)
-        raise LoadError(message, permanent)
+        return LoadError(message, permanent)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.live or any(name in replica.adapters for replica in self._fleet.replicas)
 
     def _drop(self, name: str) -> None:
         if version := self.live.pop(name, None):
             for copy in version.copies.values():
                 copy.stop()
             version.copies.clear()
-            if version.parcel:
-                version.parcel.close()
-            else:
-                self._paths.release(version.path)
+            self._delivery.release(version)
             self._fleet.changed()
 
     async def _retire(self, name: str, how: Retired) -> None:
         self._drop(name)
         self.retired[name] = how
-        if len(self.retired) > RETIRED_NAMES_KEPT:
-            del self.retired[next(iter(self.retired))]
         unloads = [self._fleet.spawn(self._unload_one(replica, name)) for replica in self._fleet.up]
         if unloads:
             await asyncio.wait(unloads, timeout=UNLOAD_WAIT_S)

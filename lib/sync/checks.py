@@ -1,16 +1,17 @@
 """What a replica must be before it gets any traffic."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from yarl import URL
 
-from .replica import Replica, Trouble
+from .replica import Replica, Trouble, _object_with
 from .versions import lora_rank_limit, slots_needed
 
 OVERLAP_NEEDS = (0, 27, 1)  # earlier, a load could swap adapters under running requests
+_FLAGS = {"max_loras": "--max-loras", "max_lora_rank": "--max-lora-rank"}
 
 
 class Misconfigured(Exception):
@@ -44,25 +45,37 @@ class Info:
         return tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= OVERLAP_NEEDS
 
 
-class _ServerInfo(msgspec.Struct):
-    vllm_config: dict[str, Any]
+def check_urls(replicas: Sequence[str]) -> None:
+    if any("," in replica for replica in replicas):
+        raise ValueError("A replica is one URL. Repeat --replica for each, or give a list.")
+    for url in map(URL, replicas):
+        if url.user or url.password or url.query_string or url.fragment:
+            raise ValueError(f"{url.host}'s URL may hold no credentials or query. Use --token-env or `token`.")
+        if url.scheme not in ("http", "https") or not url.host:
+            raise ValueError(f"A replica is a URL such as http://127.0.0.1:8001, not {str(url)!r}.")
+        if url.path.rstrip("/").endswith("/v1"):
+            raise ValueError(f"Give {url.host} without /v1: the sync needs the routes above it.")
+    if len({url.rstrip("/") for url in replicas}) < len(replicas):
+        raise ValueError("A replica is listed twice.")
 
 
-class _Version(msgspec.Struct):
-    version: str
+def _header_safe(secret: str, what: str) -> str:
+    if not (secret.isascii() and secret.isprintable()):
+        raise ValueError(f"{what} holds a line break or a character that no header carries.")
+    return secret
 
 
 async def read_info(replica: Replica) -> Info:
     await replica.list_models()
+    shape = _object_with("vllm_config", dict[str, Any])
     try:
-        reply = await replica.json("GET", "/server_info?config_format=json", _ServerInfo, None, 30)
+        config = (await replica.json("GET", "/server_info?config_format=json", shape, timeout=30)).vllm_config
     except Trouble as trouble:
         if trouble.status == 404 and (await replica.call("GET", "/server_info")).no_such_route:
             raise Misconfigured("was started without VLLM_SERVER_DEV_MODE=1") from None
         raise
-    config = reply.vllm_config
     (config.get("model_config") or {}).pop("hf_token", None)
-    version = (await replica.json("GET", "/version", _Version)).version
+    version = (await replica.json("GET", "/version", _object_with("version", str))).version
     return Info(version, replica.base_model, config)
 
 
@@ -96,7 +109,7 @@ def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> I
         if not isinstance(have, int):
             raise Trouble(f"GET /server_info: {key} is {have}, and not a number")
         if need and have < need:
-            yield f"has {_flag(key)} {have}, and the trainer needs {need}"
+            yield f"has {_FLAGS[key]} {have}, and the trainer needs {need}"
 
 
 def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
@@ -105,7 +118,7 @@ def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) ->
         for replica, other in others.items():
             theirs = other.get("lora_config", key)
             if not need and theirs != have:
-                yield f"has {_flag(key)} {have}, but {replica} has {theirs}; TRL is told the lower"
+                yield f"has {_FLAGS[key]} {have}, but {replica} has {theirs}; TRL is told the lower"
     seed = info.get("model_config", "seed")
     twins = [str(r) for r, other in others.items() if other.get("model_config", "seed") == seed]
     if twins:
@@ -123,7 +136,3 @@ def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) ->
 def _lora_needs(expected: Expected) -> dict[str, int | None]:
     slots = None if expected.max_staleness is None else slots_needed(expected.max_staleness)
     return {"max_loras": slots, "max_lora_rank": expected.rank and lora_rank_limit(expected.rank)}
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")

@@ -1,20 +1,29 @@
-"""Direct delivery: carries parcels to one replica's receiver, and has them removed afterwards."""
+"""Direct delivery: carries parcels to the replicas' receivers, and has them removed afterwards."""
 
 import asyncio
+import functools
+import hashlib
 import os
-from collections.abc import Sized
+import secrets
+import tempfile
+import weakref
+from collections.abc import Iterable, Sized
 from pathlib import Path
 from urllib.parse import urlencode
 
 import msgspec
 
-from .checks import Misconfigured
-from .parcel import PIECE_BYTES, Parcel
-from .receiver import ROUTE, SECRET_ENV, SECRET_HEADER
+from ._options import Delivery
+from .checks import Misconfigured, _header_safe
+from .fleet import Fleet
+from .install import LoadError
+from .receiver import CONFIG, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS
 from .replica import CALL_TIMEOUT_S, Replica, Reply, Trouble
+from .versions import Version
 
 MIDDLEWARE = "receiver.Receiver"
 RECEIVER_FILE = Path(__file__).with_name("receiver.py")
+PIECE_BYTES = 512 << 10
 PIECES_IN_FLIGHT = 64  # shared out among the replicas, so that more of them take no more memory
 SLOWEST_LINK = 500_000  # bytes a second
 REMOVALS_AT_ONCE = 100
@@ -38,9 +47,67 @@ def secret_for(transport: str) -> str | None:
     secret = os.environ.get(SECRET_ENV, "").strip()
     if not secret:
         raise ValueError(f"Direct delivery needs {SECRET_ENV}, set to the same secret here and on every replica.")
-    if not (secret.isascii() and secret.isprintable()):
-        raise ValueError(f"{SECRET_ENV} holds a line break or a character that no header carries.")
-    return secret
+    return _header_safe(secret, SECRET_ENV)
+
+
+class _Direct(Delivery):
+    """Copies each version into a parcel, and has a courier for each replica."""
+
+    def __init__(self, fleet: Fleet, secret: str) -> None:
+        self._courier_to = functools.cache(lambda replica: Courier(replica, secret, fleet.replicas))
+
+    async def pack(self, name: str, path: str, serial: int) -> Version:
+        return Version(name, path, serial, parcel=await asyncio.to_thread(Parcel, path))
+
+    def release(self, version: Version) -> None:
+        version.parcel.close()
+
+    def courier(self, replica: Replica) -> "Courier":
+        return self._courier_to(replica)
+
+    async def check(self, replica: Replica) -> None:
+        await self.courier(replica).check()
+
+    async def sweep(self, replica: Replica, live: Iterable[Version]) -> None:
+        await self.courier(replica).sweep({version.parcel.id for version in live})
+
+
+class Parcel:
+    """A copy of the weights and then the configuration, in a file without a name. Making one blocks.
+
+    A replica may need a version long after its load, by when the folder may be gone or hold other weights.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.id = secrets.token_hex(8)  # never used again, so a late request cannot touch another version
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk would refuse again
+        self._digest = hashlib.sha256()
+        self.weights_bytes = self._append(Path(folder, WEIGHTS))
+        self.size = self._append(Path(folder, CONFIG))
+        self.sha256 = self._digest.hexdigest()
+
+    @property
+    def offsets(self) -> range:
+        return range(0, self.size, PIECE_BYTES)
+
+    def piece(self, offset: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(PIECE_BYTES)
+
+    def _append(self, path: Path) -> int:
+        """Returns the size so far."""
+        if not path.is_file():  # opening a pipe would never return
+            raise FileNotFoundError(f"there is no file {path} on the proxy's machine")
+        try:
+            with path.open("rb") as source:
+                while block := source.read(PIECE_BYTES):
+                    self._digest.update(block)
+                    self._file.write(block)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(f"{path} cannot be copied to {tempfile.gettempdir()} (TMPDIR): {error}") from None
+        return self._file.tell()
 
 
 class Courier:
@@ -60,7 +127,7 @@ class Courier:
                 f"on its PYTHONPATH and {SECRET_ENV} set"
             )
         if reply.status == 403 and reply.error and SECRET_ENV in reply.error:
-            raise Misconfigured(f"refuses deliveries: {reply.error}")
+            raise Misconfigured(f"refuses deliveries: {reply}")
         self._note_held(reply)
 
     async def deliver(self, parcel: Parcel, name: str, arrived: set[int]) -> str:
@@ -70,7 +137,7 @@ class Courier:
 
         async def lane() -> None:
             for offset in missing:
-                _answer(await self._put(parcel, offset))
+                (await self._put(parcel, offset))._parsed(_Answer, ROUTE)
                 arrived.add(offset)
 
         lanes = min(len(parcel.offsets) - 1, max(1, PIECES_IN_FLIGHT // len(self._fleet)))
@@ -81,7 +148,7 @@ class Courier:
         reply = await self._put(parcel, 0, weights=parcel.weights_bytes, sha256=parcel.sha256)
         if reply.status == 409:
             arrived.clear()
-        if path := _answer(reply).path:
+        if path := reply._parsed(_Answer, ROUTE).path:
             return path
         raise Trouble(f"{ROUTE}: the reply names no path")
 
@@ -109,9 +176,17 @@ class Courier:
             for adapter in set(batch) - self._note_held(reply):
                 del self._held[adapter], self._leaving[adapter]
 
+    async def _carry(self, version: Version) -> str:
+        if not version.parcel:
+            return version.path
+        try:
+            return await self.deliver(version.parcel, version.name, version.copies[self._replica].arrived)
+        except TooLarge as error:
+            raise LoadError(f"{self._replica} refused it: {error}", permanent=True) from None
+
     def _note_held(self, reply: Reply) -> set[str]:
         """This also finds what an earlier proxy left, and what a late piece brought back."""
-        held = set(_answer(reply).held)
+        held = set(reply._parsed(_Answer, ROUTE).held)
         self._held = dict.fromkeys(held) | self._held
         return held
 
@@ -121,21 +196,10 @@ class Courier:
         timeout = CALL_TIMEOUT_S + sharing_the_link / SLOWEST_LINK
         reply = await self._call("PUT", f"{ROUTE}/{parcel.id}?{query}", parcel.piece(offset), timeout)
         if reply.status == 413 and reply.error:
-            raise TooLarge(reply.error)
+            raise TooLarge(str(reply))
         return reply
 
     async def _call(self, method: str, path: str, piece: bytes | None = None, timeout: float = CALL_TIMEOUT_S) -> Reply:
         headers = {SECRET_HEADER: self._secret, "Content-Type": "application/octet-stream"}
         reply = await self._replica.call(method, path, piece, timeout, headers)
-        if reply.status == 200:
-            return reply
-        return reply._replace(text=reply.text.replace(self._secret, "[secret]"))  # a gateway's page may quote it
-
-
-def _answer(reply: Reply) -> _Answer:
-    if reply.status != 200:
-        raise Trouble(f"{ROUTE}: {reply}", reply.status)
-    try:
-        return msgspec.json.decode(reply.text, type=_Answer)
-    except msgspec.DecodeError as error:
-        raise Trouble(f"{ROUTE}: not the receiver's reply ({error})") from error
+        return reply._hiding(self._secret)

@@ -47,6 +47,10 @@ class Fleet:
         self._last_said[subject] = now
         return True
 
+    def _warn_once(self, warning: str, replica: Replica | None = None) -> None:
+        if self.is_news((replica, warning), every_s=float("inf")):
+            self.event("warning", replica, warning=warning)
+
     def changed(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
@@ -82,12 +86,11 @@ class Fleet:
             place = f"{frame.name} ({frame.filename}:{frame.lineno})"
             if self.is_news(place):
                 what = f"{type(error).__name__}: {error}"
-                self.event(
-                    "crashed",
-                    warning=f"A background task goes on after an error in {place}: {what}",
-                )
+                self.event("crashed", warning=f"A background task goes on after an error in {place}: {what}")
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while tasks := list(self._tasks):  # a cancelled load starts tasks that undo it
+            self._tasks.clear()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,15 +1,14 @@
 """Loads and unloads on one replica. A success means these weights, and no cache left by others."""
 
 import asyncio
-from collections import defaultdict
+from typing import Any
+from weakref import WeakValueDictionary
 
-import msgspec
-
-from .courier import Courier, TooLarge
-from .replica import Replica, Reply, Trouble
-from .versions import Version
+from .replica import Replica, Reply, Trouble, _object_with
+from .versions import Version, _Latest
 
 LOAD_TRY_TIMEOUT_S = 30.0
+_NAMES_BETWEEN_RESETS = 1_000  # a reset lets the names before it be forgotten
 
 # Mount lag has many faces (missing or cut-off files, I/O errors), so the lasting errors are listed.
 PERMANENT = (
@@ -33,32 +32,28 @@ class LoadError(Exception):
         self.permanent = permanent
 
 
-class _Reset(msgspec.Struct):
-    success: bool
-
-
 class Installer:
     """Talks to one replica. Hold `turn` around `load` and `unload`, so it sees them in order."""
 
-    def __init__(self, replica: Replica, courier: Courier | None = None) -> None:
-        self.replica, self.courier = replica, courier
+    def __init__(self, replica: Replica, courier: Any = None) -> None:
+        self.replica, self.courier = replica, courier  # see `Delivery.courier`
         self.turn = asyncio.Lock()
-        self._cache_known = False  # until the first reset, any name may have blocks there
-        self._cached_names: set[str] = set()  # every name that it has ever held
-        self._cleared_for: dict[str, Version] = {}
-        # Tries that vLLM never answered. Any of them may have landed, or may yet.
-        self._unanswered: defaultdict[str, set[Version]] = defaultdict(set)
+        self._cache_known = False  # until a reset, any name may have blocks there
+        self._cached_names: set[str] = set()  # the names that it has held
+        self._cleared_for: WeakValueDictionary[str, Version] = WeakValueDictionary()
+        # The serials of tries that vLLM never answered. Any of them may have landed, or may yet.
+        self._unanswered: dict[str, set[int]] = _Latest(_NAMES_BETWEEN_RESETS)
 
-    async def load(self, version: Version) -> None:
-        """One try. Raises Trouble if another may work, and LoadError if none will."""
+    async def load(self, version: Version) -> str:
+        """One try. Gives the path that it loaded, or raises: Trouble if another try may work, LoadError if not."""
         name = version.name
         if self._cleared_for.get(name) is not version:
             await self._clear(name)
             self._cleared_for[name] = version
-        path = await self._deliver(version)
+        path = await self.courier._carry(version) if self.courier else version.path
 
-        earlier_tries = self._unanswered[name]
-        self._unanswered[name] = earlier_tries | {version}
+        earlier_tries = self._unanswered.get(name, set())
+        self._unanswered[name] = earlier_tries | {version.serial}
         body = {"lora_name": name, "lora_path": path, "load_inplace": False}
         self.replica.loading = True
         try:
@@ -69,34 +64,25 @@ class Installer:
             self._unanswered[name] = earlier_tries
 
         if reply.status == 200:
-            return
+            return path
         if "already been loaded" not in reply.text:
             raise self._failure(reply)
-        if earlier_tries != {version}:  # not surely our own try, whose reply was lost
+        if earlier_tries != {version.serial}:  # not surely our own try, whose reply was lost
             del self._cleared_for[name]
             raise Trouble(f"it holds another adapter named {name}")
-
-    async def _deliver(self, version: Version) -> str:
-        """Get the version's files to this replica, and name the path that it must load.
-
-        A shared mount carries them by itself, and shows them at the same path everywhere.
-        """
-        if not (self.courier and version.parcel):
-            return version.path
-        try:
-            return await self.courier.deliver(version.parcel, version.name, version.copies[self.replica].arrived)
-        except TooLarge as error:
-            raise LoadError(f"{self.replica} refused it: {error}", permanent=True) from None
+        return path
 
     async def unload(self, name: str) -> None:
         reply = await self.replica.call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
         if reply.status != 200 and "cannot be found" not in reply.text:
             raise Trouble(f"unloading {name}: {reply}")
-        self.replica.listed.pop(name, None)
+        self.replica._note_unloaded(name)
 
     async def _clear(self, name: str) -> None:
         # vLLM keys its prefix cache by name, and an unload frees no block.
         listed = await self.replica.list_models()
+        if len(self._cached_names) > _NAMES_BETWEEN_RESETS + len(listed):
+            self._cached_names, self._cache_known = set(), False
         self._cached_names.update(listed)
         if name in listed:
             await self.unload(name)
@@ -109,7 +95,7 @@ class Installer:
         # Ask gently first, so that interrupted rollouts can end. They would refill the cache.
         for force in ("false", "false", "false", "true"):
             path = f"/reset_prefix_cache?reset_running_requests={force}"
-            if (await self.replica.json("POST", path, _Reset)).success:
+            if (await self.replica.json("POST", path, _object_with("success", bool))).success:
                 return
             await asyncio.sleep(0.2)
         raise Trouble("its prefix cache would not reset")

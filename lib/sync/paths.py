@@ -11,6 +11,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from .versions import _Latest
+
 log = logging.getLogger(__name__)
 
 
@@ -18,16 +20,16 @@ class FreshPaths:
     """Chooses the path of each load, and deletes the copies that it made."""
 
     def __init__(self) -> None:
-        self._used: set[str] = set()
+        self._used: dict[str, bool] = _Latest()
         self._earlier_runs: set[Path] = set()  # folders published in before this proxy began
         self._copies: set[str] = set()
-        self._last_released: dict[Path, str] = {}
+        self._last_released: dict[Path, str] = _Latest()
 
     async def for_load(self, path: str, held: Iterable[str]) -> str:
         """`held` is the path of every adapter that the replicas list."""
         self._earlier_runs |= {Path(root).parent for root in held if root not in self._used}
         reused = path in self._used or Path(path).parent in self._earlier_runs
-        self._used.add(path)
+        self._used[path] = True
         if not (reused and Path(path, "adapter_config.json").is_file()):
             return path
         copy = f"{path.rstrip('/')}-{secrets.token_hex(4)}"
@@ -37,7 +39,7 @@ class FreshPaths:
         except OSError as error:
             log.warning("A mount may serve the old files of %s, as copying failed: %s", path, error)
             return path
-        self._used.add(copy)
+        self._used[copy] = True
         self._copies.add(copy)
         return copy
 

@@ -4,14 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
-import msgspec
-
 from .fleet import Fleet
-from .replica import Replica, Trouble
-
-
-class _State(msgspec.Struct):
-    is_paused: bool
+from .replica import Replica, Trouble, _object_with
 
 
 class Pause:
@@ -52,10 +46,14 @@ class Pause:
 
     async def release(self, replica: Replica) -> None:
         """Resume a replica that missed a resume, or that an earlier proxy left paused."""
-        state = await replica.json("GET", "/is_paused", _State)
+        state = await replica.json("GET", "/is_paused", _object_with("is_paused", bool))
         should_be_paused = replica.paused or (self.active and replica.up)
         if state.is_paused and not should_be_paused and not self._needed_for_a_load(replica):
             await replica.ok("POST", "/resume")
+
+    def _let_go(self, replica: Replica) -> None:
+        """A replica that is set aside takes no part in the pause, so `release` resumes it when it returns."""
+        replica.paused = False
 
     @contextlib.contextmanager
     def during_load(self) -> Iterator[None]:

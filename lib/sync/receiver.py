@@ -34,6 +34,7 @@ SECRET_HEADER = "x-lorasync-secret"
 SECRET_ENV = "LORASYNC_RECEIVER_SECRET"
 FOLDER_ENV = "LORASYNC_RECEIVER_DIR"
 LIMIT_ENV = "LORASYNC_RECEIVER_MAX_BYTES"
+_TOTAL_ENV = "LORASYNC_RECEIVER_MAX_TOTAL_BYTES"  # for all adapters, finished or not
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 MAX_PIECE_BYTES = 1 << 20
 MAX_ADAPTER_BYTES = 2 << 30
@@ -61,8 +62,9 @@ class Receiver:
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self._app = app
         self._secret = os.environ.get(SECRET_ENV, "").strip().encode()
-        self._limit = int(os.environ.get(LIMIT_ENV) or MAX_ADAPTER_BYTES)
-        self.store = Store(Path(os.environ.get(FOLDER_ENV) or tempfile.gettempdir()))
+        self._limit = _bytes_from(LIMIT_ENV, default=MAX_ADAPTER_BYTES)
+        room = _bytes_from(_TOTAL_ENV, default=32 * max(self._limit, MAX_PIECE_BYTES))
+        self.store = Store(Path(os.environ.get(FOLDER_ENV) or tempfile.gettempdir()), room)
         # One thread: rollouts never wait for the disk, and no piece lands between a checksum and its rename.
         self._disk = ThreadPoolExecutor(1)
 
@@ -74,7 +76,7 @@ class Receiver:
         except Refusal as refusal:
             status, reply = refusal.status, {"error": {"message": str(refusal)}}
         except OSError as error:
-            status, reply = 507, {"error": {"message": f"The receiver cannot use its folder: {error}"}}
+            status, reply = 507, {"error": {"message": f"The receiver cannot use {self.store.folder}: {error}"}}
         body = json.dumps(reply).encode()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -117,13 +119,18 @@ class Receiver:
 class Store:
     """This server's own folder, with one folder for each adapter. The two files appear only once they are proven."""
 
-    def __init__(self, parent: Path) -> None:
-        self.folder = _own_folder(parent.resolve())
+    def __init__(self, parent: Path, room: float = float("inf")) -> None:
+        self.folder, self._room = _own_folder(parent.resolve()), room
+        self._sizes: dict[str, int] = {}  # what each adapter takes so far: at least one block of the disk
         self._proven: dict[str, str] = {}  # each finished adapter's checksum
 
     def write(self, adapter: str, offset: int, piece: bytes) -> None:
         if self._is_finished(adapter):  # a repeat, and vLLM may be reading the files
             return
+        sizes = self._sizes | {adapter: max(self._sizes.get(adapter, 4096), offset + len(piece))}
+        if sum(sizes.values()) > self._room:
+            raise Refusal(507, f"The receiver is full: {_TOTAL_ENV} allows {self._room} bytes.")
+        self._sizes = sizes
         partial = self.folder / adapter / "partial"
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -138,7 +145,11 @@ class Store:
             if self._proven[adapter] != sha256:
                 raise Refusal(409, "Another adapter has this ID.")
             return str(folder)
-        if _sha256(partial) != sha256:
+        digest = hashlib.sha256()
+        with partial.open("rb") as arrived:
+            while block := arrived.read(MAX_PIECE_BYTES):
+                digest.update(block)
+        if digest.hexdigest() != sha256:
             self.remove(adapter)
             raise Refusal(409, "What arrived does not match the checksum. Send every piece again.")
         with partial.open("r+b") as file, (folder / CONFIG).open("wb") as config:
@@ -151,6 +162,7 @@ class Store:
 
     def remove(self, adapter: str) -> None:
         self._proven.pop(adapter, None)
+        self._sizes.pop(adapter, None)
         shutil.rmtree(self.folder / adapter, ignore_errors=True)
 
     def held(self) -> list[str]:
@@ -158,6 +170,13 @@ class Store:
 
     def _is_finished(self, adapter: str) -> bool:
         return adapter in self._proven and (self.folder / adapter / WEIGHTS).exists()
+
+
+def _bytes_from(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not text.replace("_", "").isdecimal():
+        raise ValueError(f"{variable} must be a number of bytes, such as {default}, not {text!r}.")
+    return int(text)
 
 
 def _own_folder(parent: Path) -> Path:
@@ -209,11 +228,3 @@ def _number(query: Query, key: str, most: int = 10**18) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) > most:
         raise Refusal(400, f"{key} must be a number of bytes from 0 to {most}.")
     return int(text)
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(MAX_PIECE_BYTES):
-            digest.update(block)
-    return digest.hexdigest()

@@ -1,6 +1,8 @@
 """One vLLM server: how to call it, and what is known about it."""
 
 import asyncio
+import functools
+import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
@@ -12,6 +14,8 @@ from yarl import URL
 
 CALL_TIMEOUT_S = 4.0
 TRANSPORT_ERRORS = (aiohttp.ClientError, OSError)  # TimeoutError is an OSError
+_LONG_SECRET = 20  # characters. A shorter one may also be a word of vLLM's own
+_Headers = dict[str, str] | None
 
 
 class Trouble(Exception):
@@ -22,11 +26,10 @@ class Trouble(Exception):
         self.status = status
 
 
-class Reply(NamedTuple):
-    """What a replica or its gateway answered, with the token blanked out."""
+class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
+    """What a replica or its gateway answered. Parse `text` and `error`, but show only `str(reply)`."""
 
-    status: int
-    text: str
+    _secrets: tuple[str, ...] = ()
 
     @property
     def error(self) -> str | None:
@@ -41,7 +44,28 @@ class Reply(NamedTuple):
         return self.status == 404 and self.text.replace(" ", "") == '{"detail":"NotFound"}'
 
     def __str__(self) -> str:
-        return f"{self.status} {' '.join((self.error or self.text).split())[:400]}".strip()
+        words = self._masked(self.error or self.text).split()
+        return f"{self.status} {' '.join(words)[:400]}".strip()
+
+    def _parsed(self, shape: Any, asked: str) -> Any:
+        """The body of a success, as text if `shape` is None. Raises Trouble for all else."""
+        if self.status != 200:
+            raise Trouble(f"{asked}: {self}", self.status)
+        try:
+            return self.text if shape is None else msgspec.json.decode(self.text, type=shape)
+        except msgspec.DecodeError as error:
+            raise Trouble(f"{asked}: not vLLM's reply ({error})") from error
+
+    def _hiding(self, secret: str) -> "Reply":
+        """A gateway's page may quote a secret. A long one goes at once, and a short one from what is shown."""
+        reply = Reply(self.status, self.text.replace(secret, "[token]") if len(secret) >= _LONG_SECRET else self.text)
+        reply._secrets = (*self._secrets, secret)
+        return reply
+
+    def _masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[token]", text)
+        return text
 
 
 class Standing(StrEnum):
@@ -53,11 +77,8 @@ class Standing(StrEnum):
     UNUSABLE = "unusable"  # down for a reason that waiting will not mend
 
 
-_IN_USE = (Standing.UP, Standing.SUSPECT)
-
-
 class Replica:
-    """A client for one server, and the facts about it. Each field's comment names its writer."""
+    """A client for one server, and the facts about it. Each field's comment names its one writer."""
 
     def __init__(self, index: int, url: str, session: aiohttp.ClientSession, token: str | None = None) -> None:
         self.index, self.url, self.session, self._token = index, url.rstrip("/"), session, token
@@ -66,17 +87,17 @@ class Replica:
             self.headers["Authorization"] = f"Bearer {token}"
         self.standing = Standing.DOWN  # Watcher
         self.why_down = "not reached yet"  # Watcher
-        self.paused = False  # Pause; the Watcher clears it when the replica is set aside
+        self.paused = False  # Pause
         self.loading = False  # Installer: vLLM makes no token while it reads an adapter
-        self.listed: dict[str, dict[str, Any]] = {}  # list_models: /v1/models, base model first
-        self.idle_base: Sequence[Sequence[float]] | None = None  # policy.take_baseline
+        self.listed: dict[str, dict[str, Any]] = {}  # Replica: /v1/models, base model first
+        self.idle_base: Sequence[Sequence[float]] | None = None  # the policy check's own note
         self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models
-        self.answered = 0  # note_answer
-        self.failures = 0  # Forwarder: rollouts that failed since the last answer
+        self.answered = 0  # Replica
+        self.failures = 0  # Replica: rollouts that failed since the last answer
 
     @property
     def up(self) -> bool:
-        return self.standing in _IN_USE
+        return self.standing in ("up", "suspect")
 
     @up.setter
     def up(self, up: bool) -> None:  # for a program that runs no Watcher
@@ -105,23 +126,18 @@ class Replica:
         return f"replica {self.index} ({self.url})"
 
     def reply(self, status: int, body: bytes) -> Reply:
-        text = body.decode(errors="replace")
-        return Reply(status, text.replace(self._token, "[token]") if self._token else text)
+        reply = Reply(status, body.decode(errors="replace"))
+        return reply._hiding(self._token) if self._token else reply
 
     def request(
-        self, method: str, url: URL, data: bytes | None, headers: dict[str, str] | None = None
+        self, method: str, url: URL, data: bytes | None, headers: _Headers = None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         headers = self.headers | headers if headers else self.headers
         # No redirects: the token is for this host alone.
         return self.session.request(method, url, data=data, headers=headers, allow_redirects=False)
 
     async def call(
-        self,
-        method: str,
-        path: str,
-        body: Any = None,
-        timeout: float = CALL_TIMEOUT_S,
-        headers: dict[str, str] | None = None,
+        self, method: str, path: str, body: Any = None, timeout: float = CALL_TIMEOUT_S, headers: _Headers = None
     ) -> Reply:
         """Bytes are sent as they are, and any other body as JSON."""
         url = URL(self.url + path, encoded=True)
@@ -133,19 +149,13 @@ class Replica:
             raise Trouble(f"{method} {path}: {describe(error)}") from error
 
     async def ok(self, method: str, path: str, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> str:
-        reply = await self.call(method, path, body, timeout)
-        if reply.status != 200:
-            raise Trouble(f"{method} {path}: {reply}", reply.status)
-        return reply.text
+        return await self.json(method, path, None, body, timeout)
 
     async def json(self, method: str, path: str, shape: Any, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> Any:
-        try:
-            return msgspec.json.decode(await self.ok(method, path, body, timeout), type=shape)
-        except msgspec.DecodeError as error:
-            raise Trouble(f"{method} {path}: not vLLM's reply ({error})") from error
+        return (await self.call(method, path, body, timeout))._parsed(shape, f"{method} {path}")
 
     async def list_models(self) -> dict[str, dict[str, Any]]:
-        cards = (await self.json("GET", "/v1/models", _Models)).data
+        cards = (await self.json("GET", "/v1/models", _object_with("data", list[dict[str, Any]]))).data
         if not cards:
             raise Trouble("GET /v1/models: no model is listed")
         self.listed = {str(card.get("id")): card for card in cards}
@@ -160,6 +170,12 @@ class Replica:
         self.answered += 1
         self.failures = 0
 
+    def _note_failure(self) -> None:
+        self.failures += 1
+
+    def _note_unloaded(self, name: str) -> None:
+        self.listed.pop(name, None)
+
     def interrupt(self, model: str | None = None) -> None:
         """End the open rollouts, or those of one model, so that their handlers try elsewhere."""
         for deadline, name in self.rollouts.items():
@@ -167,8 +183,10 @@ class Replica:
                 deadline.reschedule(0)
 
 
-class _Models(msgspec.Struct):
-    data: list[dict[str, Any]]
+@functools.cache
+def _object_with(key: str, kind: Any) -> Any:
+    """The shape of a reply of which only one field matters."""
+    return msgspec.defstruct("Reply", [(key, kind)])
 
 
 def new_session() -> aiohttp.ClientSession:

@@ -5,14 +5,13 @@ import re
 import time
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
+from typing import Any
 
-from .parcel import Parcel
-from .policy import Probe
 from .replica import Replica
 
 VLLM_RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 EVAL_PREFIX = "lorasync-eval-"  # adapters that are loaded beside the trainer's, to be scored
-_NUMBERED = re.compile(r"(?P<stem>.*?)(?:(?:-a(?P<attempt>\d+))?-v)?(?P<number>\d+)")
+_NUMBERED = re.compile(r"(?P<stem>|.*?[\W_])(?:a(?P<attempt>\d+)-)?v(?P<number>\d+)")
 
 
 def slots_needed(max_staleness: int) -> int:
@@ -32,16 +31,24 @@ def is_eval(name: str) -> bool:
 
 
 def supersedes(new: str, old: str) -> bool:
-    """Whether `new` is a later version of the same policy: v2 of v1, or p-a2-v1 of p-v9."""
+    """Whether `new` is a later version of the same policy: v2 of v1, or p-a2-v1 of p-v9, but never user2 of user1."""
     ours, theirs = _NUMBERED.fullmatch(new), _NUMBERED.fullmatch(old)
-    if is_eval(new) or is_eval(old):
-        return False
-    if not theirs:  # a name without a number says nothing of its policy
-        return True
-    if not ours or ours["stem"] != theirs["stem"]:
+    if not ours or not theirs or ours["stem"] != theirs["stem"] or is_eval(old):
         return False
     later, earlier = ((int(m["attempt"] or 1), int(m["number"])) for m in (ours, theirs))
     return later > earlier
+
+
+class _Latest(dict[Any, Any]):
+    """A dict that forgets its oldest key beyond `kept`, so that a long run takes no more memory than a short one."""
+
+    def __init__(self, kept: int = 10_000) -> None:
+        self._kept = kept
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)
+        if len(self) > self._kept:
+            del self[next(iter(self))]
 
 
 class CopyState(StrEnum):
@@ -70,14 +77,15 @@ class Retired(IntEnum):
 
 @dataclass(eq=False)
 class Copy:
-    """A version on one replica. Its state only moves forward; to start again, it is replaced."""
+    """A version on one replica. `Broadcast` writes it. Its state only moves forward; to start again, it is replaced."""
 
     state: CopyState = CopyState.LOADING
     tries: int = 0
     error: str = "no answer yet"
-    probe: Probe | None = None
+    probe: Any = None  # the policy check's own note
     task: asyncio.Task[None] | None = None
-    arrived: set[int] = field(default_factory=set)  # with direct delivery, the offsets of the pieces that it has
+    arrived: set[int] = field(default_factory=set)  # direct delivery's own note
+    path: str = ""  # what the replica was told to load
 
     @property
     def loaded(self) -> bool:
@@ -103,7 +111,7 @@ class Version:
     serial: int
     started: float = field(default_factory=time.monotonic)
     copies: dict[Replica, Copy] = field(default_factory=dict)
-    parcel: Parcel | None = None  # with direct delivery
+    parcel: Any = None  # direct delivery's own note
 
     def replicas_in(self, state: CopyState) -> list[Replica]:
         return [replica for replica, copy in self.copies.items() if copy.state == state]

@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 
-from . import policy
 from .broadcast import Broadcast
 from .checks import Expected, Misconfigured, check, read_info
 from .fleet import Fleet
 from .pause import Pause
 from .replica import Replica, Standing, Trouble
 
-REFUSAL_PATIENCE_S = 20.0  # for a token that has worked before
+REFUSAL_PATIENCE_S = 20.0  # if the token has worked this lately, a refusal may be the gateway's hiccup
 
 
 class Watcher:
@@ -40,7 +39,7 @@ class Watcher:
     async def watch(self, replica: Replica) -> None:
         await asyncio.gather(
             self._fleet.repeat(self._look, self._poll_s, replica),
-            self._fleet.repeat(self._sweep, self._poll_s, replica),
+            self._fleet.repeat(self._mend, self._poll_s, self._broadcast.sweep, replica),
         )
 
     async def first_look(self) -> None:
@@ -80,8 +79,8 @@ class Watcher:
                 fleet.event("warning", replica, warning=warning)
         await self._pause.release(replica)
         await replica.make_a_token()  # /health stays 200 while an engine is stuck
-        if self._check_policy and not replica.rollouts:
-            await policy.take_baseline(replica)
+        if self._check_policy:
+            await self._broadcast._policy_check.prepare(replica)
         await self._broadcast.reconcile(replica)  # drops what it has lost, before any rollout
 
     def _let_in(self, replica: Replica) -> None:
@@ -96,18 +95,14 @@ class Watcher:
         denied = isinstance(error, Trouble) and error.status in (401, 403)
         why = f"{error} (is the token right?)" if denied else str(error)
         repeated = why == replica.why_down
-        hopeless = misconfigured or (denied and repeated and not self._worked_lately(replica))
+        worked_lately = time.monotonic() - self._last_healthy.get(replica, float("-inf")) < REFUSAL_PATIENCE_S
+        hopeless = misconfigured or (denied and repeated and not worked_lately)
         replica.standing = Standing.UNUSABLE if hopeless else Standing.DOWN
         replica.why_down = why
         if not repeated:
             self._fleet.event("waiting", replica, warning=f"is not in use: {why}")
         if misconfigured and not self._broadcast.live:
             self.startup_errors[replica] = f"{replica} {error}"
-
-    def _worked_lately(self, replica: Replica) -> bool:
-        """If so, a refusal of the token may be the gateway's hiccup."""
-        last_healthy = self._last_healthy.get(replica)
-        return last_healthy is not None and time.monotonic() - last_healthy < REFUSAL_PATIENCE_S
 
     async def _check_health(self, replica: Replica) -> None:
         try:
@@ -125,19 +120,16 @@ class Watcher:
             if replica.standing is Standing.SUSPECT:
                 replica.standing = Standing.UP
 
-    async def _sweep(self, replica: Replica) -> None:
-        if replica.up:
-            await self._mend(self._broadcast.sweep, replica)
-
     async def _mend(self, step: Callable[[Replica], Awaitable[None]], replica: Replica) -> None:
         """Make up for a load, an unload, a resume or a removal that the replica missed."""
-        with self._fleet.surviving(), contextlib.suppress(Trouble):
-            await step(replica)
+        if replica.up:
+            with self._fleet.surviving(), contextlib.suppress(Trouble):
+                await step(replica)
 
     def _set_aside(self, replica: Replica, why: str) -> None:
         """It gets no new work. Its open rollouts run on."""
         if replica.up:
             replica.standing, replica.why_down = Standing.DOWN, why
-            replica.paused = False
+            self._pause._let_go(replica)
             self._broadcast.suspend(replica)
             self._fleet.event("down", replica, warning=f"is set aside: {why}")

@@ -69,6 +69,27 @@ class Trial:
         refused = time.monotonic() - started
         return {"no_new_rollouts_s": aside, "relieved_s": relieved, "rejoin_s": back, "permanent_error_s": refused}
 
+    async def around_a_sync(self, how):
+        """Replica 1 fails just before TRL's pause, or once it has the load."""
+
+        def fail():
+            self.replica.stuck = True
+            self.gateway.faults = [Fault("hang")] if how.startswith("silent") else []
+
+        async def sync():
+            await self.rig.post("/pause?mode=keep")
+            assert (await self.rig.load("v2")).status == 200
+            await self.rig.post("/resume")
+
+        self.replica.read_s = 3600
+        syncing = asyncio.create_task(sync())
+        if "during a load" in how:
+            await eventually(lambda: self.replica.reading)
+        fail()
+        relieved = await self.seconds_until(lambda replica: replica["open"] == 0)
+        await syncing
+        return {"relieved_s": relieved}
+
     async def passing(self, how):
         if how == "12 s adapter read":
             for replica in self.rig.replicas:
@@ -87,12 +108,13 @@ class Trial:
 
 
 @contextlib.asynccontextmanager
-async def under_load(folder, seed):
+async def under_load(folder, seed, sync):
     async with Rig(folder) as rig:
         await rig.start()
         await rig.stop_proxy()
         port = next(PORTS)
         flags = ["--port", port, "--token-env", "TEST_GATEWAY_TOKEN", *(f"--replica={g.url}" for g in rig.gateways)]
+        flags.append(f"--sync={sync}")
         folder.mkdir()
         with Command(folder / "log", "proxy", *flags) as command:
             await eventually(lambda: "Proxy for" in command.output)
@@ -114,9 +136,9 @@ async def under_load(folder, seed):
 
 async def measure(method, how, folder):
     """The worst of each figure."""
-    rows = []
+    rows, sync = [], "pause" if how.endswith("paused") else "overlap"
     for seed in range(TRIALS):
-        async with under_load(folder / f"{how}-{seed}", f"{how}-{seed}") as trial:
+        async with under_load(folder / f"{how}-{seed}", f"{how}-{seed}", sync) as trial:
             row = await method(trial, how)
             abandoned = sum(replica["counts"].get("abandoned", 0) for replica in await trial.stats())
             rows.append(row | {"abandoned": abandoned, "failed": trial.failed})
@@ -135,6 +157,8 @@ async def start_up(folder):
 async def main():
     cases = [(Trial.outage, how) for how in ("killed", "silent", "stuck but healthy")]
     cases += [(Trial.passing, how) for how in ("12 s adapter read", "9 s of gateway 503", "proxy stopped for 5 s")]
+    moments = ("silent before a sync", "silent during a load", "stuck before a sync")
+    cases += [(Trial.around_a_sync, how + mode) for how in moments for mode in ("", ", paused")]
     with tempfile.TemporaryDirectory() as folder:
         results = dict(await asyncio.gather(*(measure(*case, Path(folder)) for case in cases)))
         results["start_up_cpu_s"] = median([await start_up(Path(folder)) for _ in range(5)])

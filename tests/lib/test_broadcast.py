@@ -1,5 +1,8 @@
 import asyncio
+import gc
 import shutil
+import weakref
+from collections.abc import Sized
 
 import pytest
 
@@ -7,7 +10,8 @@ from harness.files import write_adapter
 from harness.gateway import Fault
 from harness.replica import FakeReplica
 from harness.rig import eventually
-from lorasync.sync import watch
+from lorasync.proxy import Proxy
+from lorasync.sync import broadcast, install, versions, watch
 
 LOAD = "/v1/load_lora_adapter"
 
@@ -189,3 +193,84 @@ async def test_an_unload_that_was_missed_is_made_up(rig):
     rig.gateways[1].faults = [Fault("status", "/v1/unload", times=2)]
     assert (await rig.unload("v1")).status == 200
     await eventually(lambda: not rig.replicas[1].adapters)
+
+
+@pytest.mark.parametrize(("gone", "other"), [("math", "poetry"), ("customer1", "customer2")])
+async def test_an_unloaded_name_is_not_answered_by_an_unrelated_adapter(rig, gone, other):
+    await rig.start(1)
+    for name in (gone, other):
+        await rig.load(name)
+    await rig.unload(gone)
+    assert [(await rig.rollout(name)).status for name in (gone, other)] == [404, 200]
+
+
+@pytest.mark.parametrize(
+    ("transport", "rank", "gone"), [("bucket", None, True), ("bucket", 8, True), ("direct", None, False)]
+)
+async def test_a_failed_load_of_a_live_name_says_whether_the_working_version_is_gone(rig, transport, rank, gone):
+    await rig.start(1, transport=transport, load_timeout_s=0.5)
+    bad = write_adapter(rig.bucket / "bad", rank=rank) if rank else "/nowhere"
+    assert "unloaded" not in (await rig.load_from("v1", bad)).text
+    await rig.load("v1")
+    answer = await rig.load_from("v1", bad)
+    assert answer.status != 200 and ("What v1 held before was unloaded" in answer.text) == gone
+    assert (await rig.rollout("v1")).status == (404 if gone else 200)
+
+
+@pytest.mark.parametrize("transport", ["bucket", "direct"])
+async def test_a_second_proxy_that_takes_our_name_is_one_warning(rig, transport):
+    await rig.start(1, transport=transport)
+    await rig.load("v1")
+    async with Proxy(rig.proxy.config) as second:
+        await second.broadcast.load("v2", write_adapter(rig.bucket / "second/v2"))
+        await asyncio.sleep(0.1)
+        assert not rig.events("warning")
+        await second.broadcast.load("v1", write_adapter(rig.bucket / "second/v1", effect=2))
+
+        def warnings():  # whichever loaded first can tell, and a refill may turn the tables
+            return [str(proxy.records.events).count("one proxy for each fleet") for proxy in (rig.proxy, second)]
+
+        await eventually(lambda: any(warnings()))
+        await asyncio.sleep(0.1)
+        assert max(warnings()) == 1
+
+
+async def test_a_long_run_keeps_no_old_version_and_only_so_many_names(rig, monkeypatch):
+    monkeypatch.setattr(install, "_NAMES_BETWEEN_RESETS", 10)
+    monkeypatch.setattr(broadcast, "RETIRED_NAMES_KEPT", 10)
+    monkeypatch.setattr(versions._Latest.__init__, "__defaults__", (10,))
+    await rig.start(1, check_policy=False)
+    made = weakref.WeakSet()
+    for number in range(1, 41):
+        await rig.load(f"v{number}", effect=number, folder=f"{number}/adapter")
+        made.add(rig.proxy.broadcast.live[f"v{number}"])
+        await rig.rollout(f"v{number}")
+        await rig.unload(f"v{number - 1}")
+    gc.collect()
+    sync = rig.proxy.broadcast
+    parts = [sync, sync._installer(rig.proxy.fleet.replicas[0]), sync._delivery._paths]
+    sizes = [len(value) for part in parts for value in vars(part).values() if isinstance(value, Sized)]
+    assert len(made) == 1 and max(sizes) <= 12
+    for name in ("v1", "v39"):  # forgotten or not, a name finds no old cache
+        await rig.load(name, effect=99)
+        assert (await rig.rollout(name)).json["cache_from"] == 99
+
+
+async def test_nothing_relies_on_what_vllm_0_32_does_otherwise(rig):
+    """It has another version, misses the cache for a reused name, and cuts an over-long `max_tokens` short."""
+
+    class Newer(FakeReplica):
+        def _load(self, name, folder):
+            self.cache.pop(name, None)
+            return super()._load(name, folder)
+
+        async def complete(self, request, body):
+            return await super().complete(request, body | {"max_tokens": min(body.get("max_tokens", 5), 4000)})
+
+    await rig.start([Newer(version="0.32.0+cpu")])
+    for effect in (1, 2):
+        await rig.post("/pause?mode=keep")
+        await rig.load("v1", effect)
+        answer = (await rig.rollout("v1", max_tokens=5000)).json
+        assert answer["weights"] == answer["cache_from"] == effect
+    assert not rig.events("warning") and not rig.replicas[0].times_paused

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from harness.gateway import Fault, Gateway
 from harness.replica import FakeReplica
 from harness.rig import SECRET, TOKEN, eventually
 from lorasync.sync import Misconfigured, Sync, courier
-from lorasync.sync.parcel import PIECE_BYTES
+from lorasync.sync.courier import PIECE_BYTES
 from lorasync.sync.receiver import CONFIG, LIMIT_ENV, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS
 from lorasync.sync.versions import EVAL_PREFIX
 
@@ -85,7 +86,7 @@ async def test_a_damaged_piece_is_never_loaded(rig, sent, damage):
 
 @pytest.mark.parametrize("replicas", [1, 3])
 async def test_more_replicas_put_no_more_pieces_in_flight(rig, monkeypatch, replicas):
-    monkeypatch.setattr("lorasync.sync.parcel.PIECE_BYTES", 20)
+    monkeypatch.setattr("lorasync.sync.courier.PIECE_BYTES", 20)
     monkeypatch.setattr(courier, "PIECES_IN_FLIGHT", 6)
     put, count = courier.Courier._put, Counter()
 
@@ -188,3 +189,14 @@ async def test_the_sync_alone_delivers_and_removes(rig):
         assert sync.servers("v1") and rig.replicas[0].adapters["v1"][1] == 2
         await sync.unload("v1")
         await eventually(lambda: not rig.replicas[0].on_disk())
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="Linux has a file that is always full")
+@pytest.mark.filterwarnings("error")
+async def test_the_proxys_full_temporary_folder_is_named(rig, monkeypatch):
+    await rig.start(1, transport="direct")
+    await rig.load("v1")
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    answer = await rig.load("v1", effect=2)
+    assert answer.status == 400 and f"{tempfile.gettempdir()} (TMPDIR): [Errno 28] No space" in answer.text
+    assert (await rig.rollout("v1")).json["weights"] == 1

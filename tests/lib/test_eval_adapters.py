@@ -7,7 +7,7 @@ import pytest
 from harness.replica import FakeReplica
 from harness.rig import eventually, read_rows
 from lorasync.proxy import forward
-from lorasync.sync import policy
+from lorasync.sync import policy_check
 from lorasync.sync.versions import EVAL_PREFIX, supersedes
 
 EVAL, LATER_EVAL = f"{EVAL_PREFIX}10", f"{EVAL_PREFIX}20"
@@ -24,7 +24,13 @@ EVAL, LATER_EVAL = f"{EVAL_PREFIX}10", f"{EVAL_PREFIX}20"
         ("trl-policy-v40", "trl-policy-a2-v1", False),
         ("other-v2", "trl-policy-v1", False),
         ("policy", "v1", False),
-        ("green", "blue", True),
+        ("green", "blue", False),
+        ("policy_v2", "policy_v1", True),
+        ("trl-policy-v2", "math", False),
+        ("customer2", "customer1", False),
+        ("customer-2", "customer-1", False),
+        ("dev2", "dev1", False),
+        (f"{EVAL_PREFIX}v2", f"{EVAL_PREFIX}v1", False),
         (EVAL, "blue", False),
         (EVAL, "trl-policy-v1", False),
         ("trl-policy-v11", EVAL, False),
@@ -88,15 +94,15 @@ async def test_its_requests_wait_out_a_long_pause(rig, monkeypatch):
 
 async def test_a_pause_that_begins_during_its_check_only_delays_the_check(rig, monkeypatch):
     await rig.start(1, sync="pause")
-    probe, paused = policy.probe, []
+    real, paused = policy_check.probe, []
 
     async def pause_first(*arguments):
         if not paused:
             paused.append(await rig.post("/pause?mode=keep"))
-        return await probe(*arguments)
+        return await real(*arguments)
 
-    monkeypatch.setattr(policy, "probe", pause_first)
-    monkeypatch.setattr(policy, "TIMEOUT_S", 0.05)
+    monkeypatch.setattr(policy_check, "probe", pause_first)
+    monkeypatch.setattr(policy_check, "TIMEOUT_S", 0.05)
     await rig.load(EVAL)
     await eventually(lambda: paused)
     await asyncio.sleep(0.2)

@@ -9,9 +9,10 @@ import pytest
 
 from harness.gateway import Fault
 from harness.rig import eventually
-from lorasync.proxy import metrics, pool
+from lorasync.proxy import metrics
+from lorasync.proxy import watch as rollout_watch
 from lorasync.proxy.records import Records
-from lorasync.sync import install, policy, watch
+from lorasync.sync import install, policy_check, watch
 
 
 async def none_was_lost(rig, rollouts):
@@ -32,7 +33,7 @@ async def test_a_slow_read_of_an_adapter_is_no_stall(rig, slow):
 
 
 async def test_a_load_that_never_ends_excuses_a_stuck_replica_only_for_a_while(rig, monkeypatch):
-    monkeypatch.setattr(pool, "LOAD_TRY_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(rollout_watch, "LOAD_TRY_TIMEOUT_S", 0.3)
     await rig.start(stall_s=0.2, grace_s=0.01)
     await rig.load("v1")
     rollouts = await rig.open_rollouts("v1")
@@ -176,7 +177,7 @@ async def test_a_token_that_has_never_worked_is_not(rig, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(watch, "check"), (metrics, "watched"), (install.Installer, "load"), (policy, "judge")]
+    ("owner", "name"), [(watch, "check"), (metrics, "watched"), (install.Installer, "load"), (policy_check, "judge")]
 )
 async def test_a_background_task_that_raises_is_recorded_and_goes_on(rig, monkeypatch, caplog, owner, name):
     real, calls = getattr(owner, name), []

@@ -17,7 +17,7 @@ from harness.rig import eventually
 from lorasync.sync.receiver import ROUTE
 from lorasync.sync.versions import EVAL_PREFIX
 
-SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "3")))
+SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "4")))  # the fourth has the policy check on
 SYNCS, STALENESS = 10, 2
 PATHS = ["/", "/health", "/metrics", "/v1/load", "/v1/unload", "/reset", "/v1/models", "/v1/completions", "/resume"]
 DELIVERY_PATHS = [ROUTE, f"{ROUTE}/"] * 2
@@ -125,7 +125,7 @@ async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
     # Mostly without the policy check, which could hide a wrong replica from this test.
     settings = {"sync": ["overlap", "pause"][seed % 2], "check_policy": seed % 4 == 3}
     settings["transport"] = "direct" if seed % 3 == 2 else "bucket"
-    monkeypatch.setattr("lorasync.sync.parcel.PIECE_BYTES", 200)  # three pieces an adapter
+    monkeypatch.setattr("lorasync.sync.courier.PIECE_BYTES", 200)  # three pieces an adapter
     await rig.start(3, grace_s=0.05, stall_s=0.2, silent_s=0.1, load_timeout_s=100, **settings)
     if seed % 3 == 0:
         rig.late(2, 0.1, miss_s=0.05)
@@ -141,4 +141,6 @@ async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
     if storm.direct:
         await eventually(lambda: all(replica.on_disk() == replica.loaded_from() for replica in rig.replicas))
     assert not rig.events("crashed", "barred")
+    assert any(event["gap"] for event in rig.events("serving")) == settings["check_policy"]
+    assert not [event for event in rig.events("warning") if "one proxy" in event["message"]]
     assert not any(replica.rollouts for replica in rig.proxy.fleet.replicas)

@@ -1,5 +1,6 @@
 """The receiver, called as an ASGI server calls it."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlencode
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from lorasync.sync import receiver
 from lorasync.sync.receiver import CONFIG, FOLDER_ENV, LIMIT_ENV, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS, Receiver
 
+TOTAL_ENV = "LORASYNC_RECEIVER_MAX_TOTAL_BYTES"
 DATA = b"weights" + b"{}"
 WHOLE = {"size": 9, "offset": 0, "weights": 7, "sha256": hashlib.sha256(DATA).hexdigest()}
 
@@ -139,3 +142,41 @@ def test_it_runs_alone_and_clears_up_after_a_killed_server_but_not_a_living_one(
     ours = {client.receiver.store.folder, tmp_path / "mine"}
     assert len(serve("os._exit(0)") - ours) == 1
     assert serve("") == ours
+
+
+@pytest.mark.parametrize(("total", "fit"), [(None, 96), ("5_000_000", 5)])
+@pytest.mark.parametrize("finished", [False, True])
+async def test_all_uploads_together_have_a_limit(client, tmp_path, monkeypatch, total, fit, finished):
+    if total:
+        monkeypatch.setenv(TOTAL_ENV, total)
+    client, piece = Client(), bytes(1_000_000)
+    query = {"size": len(piece), "offset": 0}
+    query |= {"weights": 7, "sha256": hashlib.sha256(piece).hexdigest()} if finished else {}
+    answers = [await client.call("PUT", f"/{number}", [piece], **query) for number in range(fit + 2)]
+    assert [status for status, _ in answers] == [200] * fit + [507] * 2
+    assert TOTAL_ENV in answers[-1][1]["error"]["message"]
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) == fit * len(piece)
+    assert (await client.call("PUT", "/0", [piece], **query))[0] == 200  # a repeat takes no more room
+    await client.call("DELETE", "", id="0")
+    assert (await client.call("PUT", "/next", [piece], **query))[0] == 200
+    shutil.rmtree(client.receiver.store.folder)
+
+
+async def test_empty_uploads_count_too(client, monkeypatch):
+    monkeypatch.setenv(TOTAL_ENV, "10000")
+    client = Client()
+    assert [(await client.call("PUT", f"/{name}", size=9, offset=0))[0] for name in "abc"] == [200, 200, 507]
+
+
+@pytest.mark.parametrize("variable", [LIMIT_ENV, TOTAL_ENV])
+@pytest.mark.parametrize("text", ["4GiB", "-1", "1e9"])
+def test_a_limit_that_is_no_number_is_named(client, monkeypatch, variable, text):
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(ValueError, match=f"{variable} must be a number of bytes.*{text}"):
+        Client()
+
+
+async def test_a_full_disk_is_named(client, monkeypatch):
+    monkeypatch.setattr(Path, "touch", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    status, reply = await client.call("PUT", "/a", [DATA], **WHOLE)
+    assert status == 507 and f"{client.receiver.store.folder}: [Errno 28] No space" in reply["error"]["message"]

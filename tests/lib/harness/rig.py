@@ -76,7 +76,8 @@ class Rig(contextlib.AsyncExitStack):
         await self.stop_proxy()
         settings = QUICK | {"replicas": [g.url for g in self.gateways], "token_env": "TEST_GATEWAY_TOKEN"} | config
         self.proxy = await Proxy(ProxyConfig(**settings)).__aenter__()
-        await eventually(lambda: len(self.proxy.fleet.up) == len(self.replicas) if wait else not self.proxy.pool.unseen)
+        fleet, watcher = self.proxy.fleet, self.proxy.watcher
+        await eventually(lambda: len(fleet.up) == len(self.replicas) if wait else not watcher.unseen)
 
     async def stop_proxy(self):
         if self.proxy:

@@ -4,8 +4,8 @@ import pytest
 
 from harness.gateway import Fault
 from harness.rig import eventually
-from lorasync.sync import policy
-from lorasync.sync.policy import Probe, judge
+from lorasync.sync import policy_check
+from lorasync.sync.policy_check import Probe, judge
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -25,13 +25,13 @@ async def test_a_replica_serving_the_base_model_is_named_and_gets_no_rollouts(ri
 @pytest.mark.parametrize("rounding", [[2e-7], [5e-5, 5e-5, 0.0]])
 async def test_rounding_that_depends_on_the_batch_does_not_hide_it(rig, monkeypatch, rounding):
     await rig.start()
-    scores, errors = policy._scores, iter(rounding)
+    scores, errors = policy_check._scores, iter(rounding)
 
     async def in_another_batch(replica, model):
         error = next(errors) if replica.index and model == "v1" else 0
         return [[value + error for value in row] for row in await scores(replica, model)]
 
-    monkeypatch.setattr(policy, "_scores", in_another_batch)
+    monkeypatch.setattr(policy_check, "_scores", in_another_batch)
     rig.replicas[1].ignores_adapters = True
     await rig.load("v1")
     assert await rig.servers_of("v1") == {0}
@@ -82,7 +82,7 @@ async def test_an_adapter_that_leaks_into_base_model_answers_raises_no_alarm(rig
 
 async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(rig, monkeypatch):
     await rig.start()
-    scores, witness = policy._scores, rig.replicas[0]
+    scores, witness = policy_check._scores, rig.replicas[0]
 
     async def leaking_while_the_adapter_runs(replica, model):
         if replica.index or model != "v1":
@@ -92,7 +92,7 @@ async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(ri
         witness.leaks_into_base = 0
         return await scores(replica, model)
 
-    monkeypatch.setattr(policy, "_scores", leaking_while_the_adapter_runs)
+    monkeypatch.setattr(policy_check, "_scores", leaking_while_the_adapter_runs)
     rig.replicas[1].ignores_adapters = True
     await rig.load("v1", 1.0)
     await eventually(lambda: rig.serving("v1") == {0})
@@ -100,7 +100,7 @@ async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(ri
 
 async def test_rounding_over_the_floor_does_not_make_an_untrained_adapter_a_witness(rig):
     await rig.start()
-    rig.replicas[0].rounding = 10 * policy.NOISE_FLOAT32  # unlike when it was idle
+    rig.replicas[0].rounding = 10 * policy_check.NOISE_FLOAT32  # unlike when it was idle
     await rig.load("v1", effect=0.0)
     assert await rig.servers_of("v1") == {0, 1}
     assert not rig.events("barred", "warning")

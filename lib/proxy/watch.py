@@ -7,12 +7,9 @@ favours short replies, so that takes evidence that they are dead, and somewhere 
 import asyncio
 from dataclasses import dataclass
 
-from ..sync import Broadcast, Replica
-from ..sync.fleet import Fleet
+from ..sync import Broadcast, Fleet, Pause, Replica, Watcher
 from ..sync.install import LOAD_TRY_TIMEOUT_S
-from ..sync.pause import Pause
 from ..sync.replica import Standing, Trouble
-from ..sync.watch import Watcher
 from . import metrics
 from .config import ProxyConfig
 from .records import Records
@@ -25,36 +22,23 @@ FAILURES_BEFORE_A_TEST = 3
 
 @dataclass
 class Progress:
-    """One replica's signs of life, and how long there has been none. Only `Pool` writes it."""
+    """One replica's signs of life, and how long there has been none. Only `RolloutWatcher` writes it."""
 
     tokens: float | None = None  # None until its metrics page has given a count
     visible: bool = True  # whether that page answered last time
     last_signs: tuple[float | None, int] | None = None
     quiet_s: float = 0.0
     loading_s: float = 0.0  # more quiet time, which a load explains
+    unheard_s: float = 0.0  # quiet time since the last good health check, which nothing explains
 
 
-class Pool(Watcher):
+class RolloutWatcher(Watcher):
     """Also sets aside a replica that is stuck or fails every rollout, and relieves a dead one."""
 
     def __init__(
-        self,
-        config: ProxyConfig,
-        fleet: Fleet,
-        broadcast: Broadcast,
-        pause: Pause,
-        router: Router,
-        records: Records,
+        self, config: ProxyConfig, fleet: Fleet, broadcast: Broadcast, pause: Pause, router: Router, records: Records
     ) -> None:
-        super().__init__(
-            fleet,
-            broadcast,
-            pause,
-            config.expected,
-            config.poll_s,
-            config.silent_s,
-            config.check_policy,
-        )
+        super().__init__(fleet, broadcast, pause, config.expected, config.poll_s, config.silent_s, config.check_policy)
         self._stall_s, self._router, self._records = config.stall_s, router, records
         self._targets = Targets(fleet, broadcast)
         self._progress: dict[Replica, Progress] = {}
@@ -86,9 +70,8 @@ class Pool(Watcher):
             if tokens < (progress.tokens or 0):
                 replica.interrupt()  # it has restarted, so whatever is still open died with it
             progress.tokens = tokens
-        elif self._fleet.is_news((replica, "no counts"), every_s=float("inf")):
-            warning = "reports no token counts, so a stuck engine goes unseen"
-            self._fleet.event("warning", replica, warning=warning)
+        else:
+            self._fleet._warn_once("reports no token counts, so a stuck engine goes unseen", replica)
 
     async def _judge_progress(self, replica: Replica) -> None:
         """Time is counted in polls, so a proxy that stood still blames nobody."""
@@ -96,11 +79,15 @@ class Pool(Watcher):
         signs = (progress.tokens, replica.answered)
         cannot_tell = progress.tokens is None and replica.up
         if signs != progress.last_signs or not open_now or cannot_tell:
-            progress.last_signs, progress.quiet_s, progress.loading_s = signs, 0.0, 0.0
+            progress.last_signs = signs
+            progress.quiet_s = progress.loading_s = progress.unheard_s = 0.0
         elif replica.loading and self._is_well(replica) and progress.loading_s < LOAD_TRY_TIMEOUT_S:
             progress.loading_s += self._poll_s  # limited, for a stuck engine never ends a load
         elif not replica.paused:
             progress.quiet_s += self._poll_s
+        if replica.standing is not Standing.UP:  # it fell silent, though a load or a pause hid that at first
+            progress.quiet_s = max(progress.quiet_s, progress.unheard_s)
+        progress.unheard_s += self._poll_s
 
         patience_s = self._stall_s if progress.visible else self._stall_s * UNSEEN_PATIENCE
         if progress.quiet_s >= patience_s:
@@ -120,6 +107,8 @@ class Pool(Watcher):
 
     async def _check_health(self, replica: Replica) -> None:
         await super()._check_health(replica)
+        if replica.standing is Standing.UP:
+            self._progress[replica].unheard_s = 0.0
         if replica.failures < FAILURES_BEFORE_A_TEST or replica.paused or replica.loading:
             return
         try:  # a request of our own tells a broken replica from a request that breaks any
@@ -133,3 +122,6 @@ class Pool(Watcher):
         self._router.block_size = min(sizes)
         self._router.forget(replica.index)  # its cache may be gone
         super()._let_in(replica)
+
+
+Pool = RolloutWatcher  # its earlier name

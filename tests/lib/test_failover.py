@@ -4,7 +4,8 @@ import pytest
 
 from harness.gateway import Fault
 from harness.rig import eventually
-from lorasync.proxy.losses import OPEN_AFTER_S
+from lorasync.proxy.records import OPEN_AFTER_S
+from lorasync.sync.replica import Standing
 
 
 @pytest.mark.parametrize("how", ["dies", "hangs", "is stuck but healthy"])
@@ -127,3 +128,40 @@ async def test_with_no_replica_left_it_answers_503_and_keeps_trying(rig):
     await rig.replicas[0].start()
     assert (await load).status == 200
     assert await rig.servers_of("v1") == {0}
+
+
+@pytest.mark.parametrize("sync", ["overlap", "pause"])
+async def test_a_load_or_a_pause_does_not_excuse_the_time_that_a_replica_was_silent(rig, monkeypatch, sync):
+    """The verdict is driven poll by poll, as the default waits would do it."""
+    await rig.start(sync=sync, stall_s=10, silent_s=3600, grace_s=0.01, pause_lease_s=3600)
+    await rig.load("v1")
+    rollouts = await rig.open_rollouts("v1")
+    watcher, silent = rig.proxy.watcher, rig.proxy.fleet.replicas[1]
+    await rig.post("/pause?mode=keep")
+    rig.replicas[1].read_s = 3600
+    await rig.load("v2")
+    await eventually(lambda: silent.loading)
+    rig.gateways[1].faults = [Fault("hang")]
+    await asyncio.sleep(0.2)
+    polls = 0
+    with monkeypatch.context() as patch:
+        patch.setattr(watcher, "_poll_s", 1.0)
+        while silent.up:
+            polls += 1
+            if polls == 5:  # when its first health check and its metrics page time out
+                silent.standing, watcher._progress[silent].visible = Standing.SUSPECT, False
+            await watcher._judge_progress(silent)
+    assert 11 <= polls <= 13
+    await rig.post("/resume")
+    assert {answer.replica for answer in await rig.finish(rollouts)} == {0}
+
+
+async def test_a_pause_on_a_replica_that_answers_is_not_held_against_it_later(rig):
+    await rig.start(sync="pause", stall_s=0.5, silent_s=3600)
+    rollouts = await rig.open_rollouts("base")
+    await rig.post("/pause?mode=keep")
+    await asyncio.sleep(0.8)
+    rig.gateways[1].faults = [Fault("status", "/health", times=2)]
+    await eventually(lambda: not rig.gateways[1].faults[0].times)
+    await rig.post("/resume")
+    assert {answer.status for answer in await rig.finish(rollouts)} == {200} and not rig.events("down")
