@@ -68,11 +68,12 @@ def test_an_evaluations_requests_do_not_count_towards_the_cap():
     assert found(training + before_the_first_step).verdict == "capped by requests in flight"
     assert found(training + evaluation).verdict == "waiting for rollouts"
     assert "40 requests in flight, of 64" in str(found(training + evaluation))
+    assert found(training + evaluation).next.startswith("evaluate less often")
 
 
 def test_a_run_on_one_cpu_is_not_told_to_add_ranks_or_age():
     recipe = {"device": "cpu", "lookahead": 1, "in_flight": 128}
-    assert diagnose(starved(recipe=recipe)).next.startswith("lower max_tokens, or use a GPU")
+    assert diagnose(starved(recipe=recipe)).next.startswith("use a GPU")
     assert "lookahead=2" in diagnose(starved(recipe=recipe | {"replica_urls": ["http://replica"]})).next
     busy = by_step([{"perf/fwd_bwd_s": 5, "perf/rollout_wait_s": 0, "batch/samples_per_row": 1}] * 10, recipe=recipe)
     assert diagnose(busy).next.startswith("use a GPU")

@@ -68,7 +68,7 @@ def test_replies_that_are_cut_off_come_first_though_some_groups_differ():
     assert first.startswith("Replies cut off: 72% at max_tokens=48") and "Next: raise max_tokens" in first
     learnt_to_be_brief = summary(with_metrics({"completions/clipped_ratio": [0.7] * 10 + [0.0] * 15}))
     assert learnt_to_be_brief.index("Reward:") < learnt_to_be_brief.index("70% early on")
-    assert "cut off" not in summary(with_metrics({"completions/clipped_ratio": 0.05}))
+    assert "cut off" not in summary(with_metrics({"completions/clipped_ratio": [0.2] * 10 + [0.05] * 15}))
 
 
 def test_each_of_several_rewards_is_shown_and_boxed_is_one_under_both_its_names():

@@ -91,10 +91,11 @@ def test_a_key_that_is_newer_than_a_run_is_no_difference_and_unrelated_runs_go_b
 
 
 def test_names_and_settings_stay_text_in_the_terminal_and_in_markdown(tmp_path):
-    name = "\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \\ \u202e\udcff"
-    first = made_up_run(tmp_path / "runs" / name, steps=2, prompt_suffix=name[:-1])
-    append_rows(first / "metrics.jsonl", [{"step": 3, "reward": 1, f"rewards/{name[:-1]}": 1, "rewards/b": 1}])
-    made_up_run(tmp_path / "runs/plain", steps=2)
+    name = "\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \\ \u202e"
+    first = made_up_run(tmp_path / "runs" / name, steps=2, prompt_suffix=name)
+    append_rows(first / "metrics.jsonl", [{"step": 3, "reward": 1, f"rewards/{name}": 1, "rewards/b": 1}])
+    with (made_up_run(tmp_path / "runs/plain", steps=2) / "metrics.jsonl").open("a") as metrics:
+        print(json.dumps({"step": 3, "reward": 1, "rewards/\ud800": 1, "rewards/b": 1}), file=metrics)
     write_json(tmp_path / "runs" / f"{name} begun" / "run.json", {})
     report = write_report(tmp_path / "runs")
     spelt_out = r"\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \ \u202e"

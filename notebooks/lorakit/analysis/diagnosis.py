@@ -146,8 +146,7 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
         return "waiting for rollouts", "double in_flight, which is free. If that gains nothing, add a replica."
     cache = "" if seen.kv_usage is None else f", with {seen.kv_usage:.0%} of the KV cache in use"
     evidence.append(f"The replicas run {seen.running:.0f} requests, and {seen.waiting:.0f} wait behind them{cache}.")
-    if seen.eval_share > QUEUED:
-        evidence.append(f"{seen.eval_share:.0%} of them are evaluation's, which a higher eval_every would thin out.")
+    evidence += [f"{seen.eval_share:.0%} of them are evaluation's."] if seen.eval_share >= 0.05 else []
     if seen.waiting > QUEUED * (seen.running + seen.waiting) or (seen.kv_usage or 0) >= KV_FULL:
         return "generation-bound", "raise replicas, or max_num_seqs if the KV cache has room."
     if seen.in_flight is None or seen.in_flight_cap is None:
@@ -155,15 +154,21 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
         return "waiting for rollouts", "the replicas have room, so raise in_flight."
     evidence.append(f"Training has {seen.in_flight:.0f} requests in flight, of {seen.in_flight_cap:.0f} allowed.")
     if seen.in_flight < AT_THE_CAP * seen.in_flight_cap:
-        if seen.lookahead and seen.on_a_cpu:
-            return "waiting for rollouts", "lower max_tokens, or use a GPU. More lookahead would make rollouts older."
-        if seen.lookahead:
-            return "waiting for rollouts", f"set lookahead={seen.lookahead + 1}, for less waiting and older rollouts."
-        return "waiting for rollouts", "neither replicas nor the cap hold it back. Time your reward: rollout/score_s."
+        return "waiting for rollouts", _shorter_wait(seen)
     return "capped by requests in flight", (
         f"set in_flight={2 * round(seen.in_flight_cap)}. If tokens a second do not rise with it, the replicas are out "
         "of compute: add one."
     )
+
+
+def _shorter_wait(seen: Evidence) -> str:
+    if seen.eval_share > 0.25:
+        return "evaluate less often, or with fewer problems or eval_samples."
+    if seen.lookahead and seen.on_a_cpu:
+        return "use a GPU, or shorten the prompts and replies. More lookahead would make the rollouts older."
+    if seen.lookahead:
+        return f"set lookahead={seen.lookahead + 1}, for less waiting and older rollouts."
+    return "neither replicas nor the cap hold it back. Time your reward: rollout/score_s."
 
 
 def _faster_trainer(seen: Evidence) -> str:

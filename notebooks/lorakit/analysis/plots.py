@@ -140,7 +140,7 @@ _TAUGHT_IN = {"trainer": (1, 4, 6, 9, 11), "proxy": (3, 5), "replica": (3, 4, 5,
 def roadmap(notebook: int) -> Figure:
     """The parts that a notebook is about, over its place in the course."""
     figure = architecture(*(part for part, notebooks in _TAUGHT_IN.items() if notebook in notebooks))
-    figure.set_size_inches(8.2, 3.6)
+    figure.set_size_inches(9, 3.6)
     (axes,) = figure.axes
     places = [0.4 + 9.1 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]
     for title, numbers in _COURSE_PARTS.items():

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
-import pandas as pd
 
 from .. import runfolder
 from ..errors import InputError
@@ -22,8 +21,8 @@ from .verdicts import _printable, verdicts
 # An untrusted notebook, or a preview such as GitHub's, drops the frame and the style, and so shows the rest.
 _IN_A_NOTEBOOK = """<style>iframe + .lorasync-text {{ display: none }}</style><iframe title="Report" srcdoc="{page}"
 sandbox="allow-scripts" style="width: 100%; height: 760px; border: 1px solid #8884; border-radius: 8px"></iframe>
-<div class="lorasync-text"><b>To see the curves and rollouts, run this cell, or choose Trust Notebook in JupyterLab's
-command palette.</b><pre style="white-space: pre-wrap">{text}</pre></div>"""
+<div class="lorasync-text"><p><b>To see the curves and rollouts, run the notebook, or choose Trust Notebook in
+JupyterLab's command palette.</b></p><pre style="white-space: pre-wrap; word-break: normal">{text}</pre></div>"""
 
 
 class Report(NamedTuple):
@@ -71,11 +70,13 @@ def write_report(
     texts = [summary(run, published_task=published_task) for run in runs]
     markdown = [f"## {_escaped(text)}".replace("\n  Next: ", "\n  - Next: ") for text in texts]
     if len(runs) > 1:
-        table = pd.DataFrame(compare(runs).values()).map(_printable).rename(columns=_printable)
-        rows = [table.columns, ["---"] * table.columns.size, *table.values]
-        texts.append(table.to_string(index=False))  # last, where a terminal stops scrolling
-        markdown.append("## Compared\n\n" + "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows))
-        notes.insert(0, "Each ± is a standard deviation over the row's runs. The training reward is of the last tenth.")
+        cells = list(compare(runs).values())
+        header, *rows = [list(map(_printable, row)) for row in [cells[0].keys(), *map(dict.values, cells)]]
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        texts.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows]))
+        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in [header, ["---"] * len(header), *rows]]
+        markdown.insert(0, "\n".join(lines))  # first in a file, and last in a terminal, where the scrolling stops
+        notes.insert(0, "Scores are the final ones. Each is a mean ± the standard deviation over the row's runs.")
     text = "\n\n".join(["\n\n\n".join(texts), *notes])
     found = [verdicts(run, published_task=published_task) for run in runs]
     runfolder.write_text(folder / "report.txt", text + "\n")

@@ -55,14 +55,14 @@ def _answer(question: str, finding: Finding, tones: dict[str, Tone]) -> Verdict:
 
 
 def _ends(values: pd.Series) -> tuple[float, float]:
-    tenth = max(1, len(values) // 10)
-    return values.head(tenth).mean(), values.tail(tenth).mean()
+    steps = max(3, len(values) // 10) if len(values) >= 6 else 1
+    return values.head(steps).mean(), values.tail(steps).mean()
 
 
 def _reward(run: Run, equal: Finding) -> Verdict | None:
     if run.series("reward").empty:
         return None
-    reasons = ["These are the means of the first and the last tenth of the steps."]
+    reasons = ["These are the means of the first and the last tenth of the steps, or of three in a short run."]
     # Release 0.2 logged `boxed` under its class's name, so a resumed run may have both.
     columns = run.metrics.filter(regex="^rewards/").rename(columns={"rewards/BoxedReward": "rewards/boxed"})
     each = columns.T.groupby(level=0, sort=False).first()
@@ -78,7 +78,7 @@ def _reward(run: Run, equal: Finding) -> Verdict | None:
 def _cut_off(run: Run) -> Verdict | None:
     shares = run.series("completions/clipped_ratio")
     early, late = shares.head(RECENT_STEPS).mean(), shares.tail(RECENT_STEPS).mean()
-    if shares.empty or max(early, late) < _SOME_CUT_OFF:
+    if shares.empty or (late < _SOME_CUT_OFF and early <= _MANY_CUT_OFF):
         return None
     limit = f"max_tokens={run.recipe['max_tokens']}" if "max_tokens" in run.recipe else "max_tokens"
     reason = (
