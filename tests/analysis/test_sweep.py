@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
 
 from lorakit.analysis import load_run, write_report
 from lorakit.analysis._sweep import compare
+from lorakit.analysis.report import summary
 from lorakit.errors import InputError
 from lorakit.runfolder import append_rows, write_json
 from lorasync.cli import main
@@ -94,11 +96,12 @@ def test_names_and_settings_stay_text_in_the_terminal_and_in_markdown(tmp_path):
     name = "\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \\ \u202e"
     first = made_up_run(tmp_path / "runs" / name, steps=2, prompt_suffix=name)
     append_rows(first / "metrics.jsonl", [{"step": 3, "reward": 1, f"rewards/{name}": 1, "rewards/b": 1}])
-    with (made_up_run(tmp_path / "runs/plain", steps=2) / "metrics.jsonl").open("a") as metrics:
-        print(json.dumps({"step": 3, "reward": 1, "rewards/\ud800": 1, "rewards/b": 1}), file=metrics)
+    with (made_up_run(tmp_path / "runs/plain", steps=2) / "rollouts.jsonl").open("a") as rollouts:
+        print(json.dumps({"step": 2, "group": 9, "completion": "\ud800"}), file=rollouts)
     write_json(tmp_path / "runs" / f"{name} begun" / "run.json", {})
     report = write_report(tmp_path / "runs")
     spelt_out = r"\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \ \u202e"
     assert report.text.replace("\n", "").isprintable() and report.text.count(spelt_out) == 4
     as_html = spelt_out.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     assert rendered(report.folder).count(as_html) == 4
+    assert summary(replace(load_run(first), name="not UTF-8 \udcff")).startswith(r"not UTF-8 \udcff: ")

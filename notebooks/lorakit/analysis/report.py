@@ -71,7 +71,8 @@ def write_report(
     markdown = [f"## {_escaped(text)}".replace("\n  Next: ", "\n  - Next: ") for text in texts]
     if len(runs) > 1:
         cells = list(compare(runs).values())
-        header, *rows = [list(map(_printable, row)) for row in [cells[0].keys(), *map(dict.values, cells)]]
+        header = list(map(_printable, cells[0]))
+        rows = [list(map(_printable, row.values())) for row in cells]
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         texts.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows]))
         lines = [f"| {' | '.join(map(_escaped, row))} |" for row in [header, ["---"] * len(header), *rows]]
