@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lorakit.launch import load_recipe, replicas
+from lorakit.launch.services import TOKEN_ENV
 from support import ROOT
 from support.commands import Command
 from support.rig import Rig
 from support.stand_in_hub import StandInHub
+from support.wheel import Wheel
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -26,13 +29,53 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+# The slow tests start in this order, longest first, so that no core waits for a long one at the end.
+LONGEST_FIRST = ("tests/test_notebooks", "tests/launch/test_local", "tests/real_vllm", "tests/jobs", "tests/train")
+
+
+def server_of(item):
+    """A name for the server that this test shares with others, if it does."""
+    fixtures = set(item.fixturenames)
+    if "vllm_fleet" in fixtures or ("server" in fixtures and item.get_closest_marker("vllm")):
+        return "vllm_fleet"
+    if "shared_replica" in fixtures:
+        return "shared_replica"
+    return item.path.stem if fixtures & {"server", "shared", "one_browser"} else None
+
+
+def place_in_line(item):
+    is_long = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
+    places = [place for place, start in enumerate(LONGEST_FIRST) if is_long and item.nodeid.startswith(start)]
+    return min(places, default=len(LONGEST_FIRST))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """For pytest-xdist: tests that share a server go to one worker, and the long ones start first."""
+    """For pytest-xdist, which gives each group to one worker, and starts the groups first."""
     for item in items:
-        if {"server", "shared", "one_browser"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
-    items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.stem == "test_notebooks"))
+        if server := server_of(item):
+            item.add_marker(pytest.mark.xdist_group(server))
+    items.sort(key=place_in_line)
+
+
+@pytest.fixture(scope="session")
+def shared_bucket(tmp_path_factory):
+    return tmp_path_factory.mktemp("bucket")
+
+
+@pytest.fixture(scope="session")
+def shared_replica(shared_bucket):
+    """The recipe keys for a toy replica that serves one run after another, which saves each its start-up.
+
+    It sees `shared_bucket` a second late, and no other folder. A run elsewhere needs transport="direct".
+    """
+    with replicas(load_recipe(replicas=1, transport="direct", bucket_lag_s=1), shared_bucket) as started:
+        yield {"replica_urls": ",".join(started.gateways), "replica_token_env": TOKEN_ENV}
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return Wheel(tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.fixture

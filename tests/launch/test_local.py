@@ -1,20 +1,20 @@
 import json
-import signal
+import os
 from statistics import mean
 
 import pandas as pd
 import pytest
 
 from lorakit.analysis import write_report
-from lorakit.errors import InputError
-from lorakit.launch import load_recipe, replicas, run, status, stop
+from lorakit.launch import load_recipe, replicas
 from lorakit.launch.prepare import prepare
 from lorakit.launch.services import TOKEN_ENV
 from lorakit.local import toy
-from lorakit.runfolder import read_rows
+from lorakit.runfolder import is_complete, read_rows
 from lorakit.task.data import load_problems
 from lorakit.task.evaluate import load_policy, pass_rates
 from lorakit.task.reward import is_correct
+from lorasync.cli import main
 from support.commands import Command, run_arguments
 
 pytestmark = pytest.mark.slow
@@ -28,15 +28,21 @@ open(os.path.join(os.path.dirname(__file__), f"patched-{os.getpid()}"), "w").clo
 """
 
 
-def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
+def test_the_laptop_preset_learns_from_a_wheel_and_even_where_qsize_raises(tmp_path, wheel):
     out = tmp_path / "a run; with $odd characters"
     (tmp_path / "sitecustomize.py").write_text(AS_ON_MACOS)
-    with Command(tmp_path / "log", *run_arguments(out), env={"PYTHONPATH": str(tmp_path)}) as command:
+    options = {"program": wheel.command, "env": {"PYTHONPATH": f"{tmp_path}:{wheel.site}"}, "cwd": tmp_path}
+    with Command(tmp_path / "log", *run_arguments(out.name), **options) as command:
         command.wait_until(lambda: "step  1/" in command.output, every=0.5)
+        # test_endings.py shows that the launcher ends these groups, so no process may lie outside them.
+        groups = {service.pid for service in command.process.children()}
+        assert {os.getpgid(process.pid) for process in command.descendants()} == groups
         assert (tmp_path / f"patched-{command.find('spawn_main').pid}").exists()
         token = command.find("gateway").environ()["LORASYNC_GATEWAY_TOKEN"]
         assert command.finish() == 0, command.output
     assert "Adapter-only vLLM sync enabled" in command.output
+    assert is_complete(out / "final-adapter")
+    assert str(wheel.site) in (out / "final-adapter/adapter_config.json").read_text()  # the wheel's own toy model
 
     rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")
     assert [row["step"] for row in rows] == list(range(1, 61))
@@ -70,33 +76,6 @@ def test_the_laptop_preset_learns_even_where_qsize_raises(tmp_path):
     assert after > before + 0.2
 
 
-@pytest.mark.parametrize("victim", ["ctrl-c", "launcher", "lorasync.proxy", "spawn_main"])
-def test_however_a_run_ends_no_process_is_left(tmp_path, victim):
-    with Command(tmp_path / "log", *run_arguments(tmp_path / "run", replicas=1)) as command:
-        command.wait_until(lambda: "step  1/" in command.output, every=0.2)
-        if victim == "ctrl-c":
-            command.process.send_signal(signal.SIGINT)
-            assert command.finish() == 130 and "Traceback" not in command.output
-        elif victim == "launcher":
-            command.process.kill()
-            assert command.finish() == -signal.SIGKILL
-        elif victim == "spawn_main":
-            command.find(victim).kill()
-            assert command.finish() == 1
-            assert "error: The rollout worker, which runs reward=boxed, was ended by signal 9" in command.output
-        else:
-            command.find(victim).kill()
-            assert command.finish() == 1
-            assert "proxy was ended by signal 9" in command.output and "Proxy for 1 replicas" in command.output
-
-
-def test_a_childs_failure_is_reported_with_its_log(tmp_path):
-    arguments = run_arguments(tmp_path / "run", replicas=1, device="cuda")
-    with Command(tmp_path / "log", *arguments, env={"CUDA_VISIBLE_DEVICES": ""}) as command:
-        assert command.finish() == 1
-    assert "trainer exited with code 1" in command.output and "cuda.init" in command.output.partition("  | ")[2]
-
-
 OWN_TASK = """
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 dataset = "set.jsonl"
@@ -115,17 +94,18 @@ warmup_steps = 3
 """
 
 
-def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(tmp_path):
+def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(tmp_path, capsys):
     gsm8k = [{"question": f"What is {n} times {n}?", "answer": f"<<{n}*{n}={n * n}>>\n#### {n * n}"} for n in range(4)]
     sanity = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in (4, 5, 6)]
     (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k + sanity))
     (tmp_path / "style.py").write_text("def short(completions, **_): return [-len(str(c)) for c in completions]")
     (tmp_path / "task.toml").write_text(OWN_TASK)
     out = tmp_path / "run"
-    for steps in ({}, {"steps": 4}):
-        with Command(tmp_path / "log", *run_arguments(out, tmp_path / "task.toml", **steps)) as command:
-            assert command.finish() == 0, command.output
-    assert "Resuming from checkpoint-2" in command.output
+    with replicas(load_recipe(tmp_path / "task.toml"), tmp_path) as own:  # both attempts use it
+        served = {"replica_urls": own.gateways[0], "replica_token_env": TOKEN_ENV}
+        for steps in ({}, {"steps": 4}):
+            assert main(run_arguments(str(out), str(tmp_path / "task.toml"), **served, **steps)) == 0
+    assert "Resuming from checkpoint-2" in capsys.readouterr().out
     assert json.loads((out / "run.json").read_text())["problems"] == {"kept": 6, "too_long": 1}
     problems, rows = read_rows(out / "problems.jsonl"), read_rows(out / "metrics.jsonl")
     assert sorted(int(problem["answer"]) for problem in problems) == [0, 1, 4, 9, 16, 36]
@@ -142,19 +122,3 @@ def test_the_whole_sanity_set_passes_the_check_for_a_hub_model(tmp_path, sanity_
     recipe = load_recipe(model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=sanity_file)
     counts = prepare(recipe, tmp_path / "run")["problems"]
     assert counts["too_long"] > 0 and sum(counts.values()) == 1460
-
-
-def test_replicas_of_ones_own_serve_one_run_after_another(tmp_path, tmp_path_factory):
-    elsewhere = tmp_path_factory.mktemp("unseen") / "second"  # the replicas share no folder with this run
-    with replicas(load_recipe(bucket_lag_s=0.3, transport="direct"), tmp_path) as own:
-        settings = {"replica_urls": ",".join(own.gateways), "replica_token_env": TOKEN_ENV, "gradient_checkpointing": 1}
-        with Command(tmp_path / "log", *run_arguments(tmp_path / "first", steps=1000, **settings)) as first:
-            first.wait_until(lambda: "step    9/" in first.output)
-            assert status(tmp_path / "first")[0]["stage"] == "RUNNING"
-            with pytest.raises(InputError, match="Another run is using"):
-                run(load_recipe(steps=1000, **settings), tmp_path / "first")
-            assert stop(tmp_path / "first") == 1 and first.finish() == 130
-        run(load_recipe(steps=2, seed=1, transport="direct", **settings), elsewhere)
-    # Its first version has the name of one that the replicas still hold.
-    assert [row["kl"] < 1e-6 for row in read_rows(elsewhere / "metrics.jsonl")[:1]] == [True]
-    assert not (elsewhere / "logs/replica-0.log").exists()

@@ -1,5 +1,6 @@
-"""Whole runs that go wrong, or go on after an old release. They share one replica, to save its start-up."""
+"""Whole runs that go wrong, or go on after an old release. Most share one replica, to save its start-up."""
 
+import asyncio
 import json
 import shutil
 
@@ -9,13 +10,15 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lorakit.analysis import write_report
-from lorakit.errors import RunError, Stopped
-from lorakit.launch import evaluate_run, load_recipe, replicas, run, status, stop
-from lorakit.launch.services import TOKEN_ENV
+from lorakit.errors import RunError
+from lorakit.launch import evaluate_run, load_recipe, run, services, status
 from lorakit.local import toy
 from lorakit.recipe import Recipe, changed
 from lorakit.runfolder import is_complete, read_rows, read_run
+from lorasync.proxy import Proxy, ProxyConfig
 from support import ROOT
+from support.adapters import random_adapter
+from support.commands import Command, run_arguments
 
 pytestmark = pytest.mark.slow
 
@@ -42,15 +45,24 @@ def score(completions, answer, **_):
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with replicas(load_recipe(replicas=1), tmp_path_factory.mktemp("bucket")) as started:
-        yield {"replica_urls": started.gateways, "replica_token_env": TOKEN_ENV}
+def small(shared_replica):
+    """The recipe keys of a run with small steps, in any folder."""
+    return SMALL | shared_replica | {"transport": "direct"}
 
 
-def test_a_reward_that_raises_in_mid_run_shows_the_users_own_line(tmp_path, shared):
+async def leave_an_adapter(folder, name, recipe):
+    random_adapter(folder, seed=1)
+    async with Proxy(ProxyConfig(recipe.replica_urls, recipe.replica_token_env, transport="direct")) as proxy:
+        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        await proxy.broadcast.load(name, str(folder))
+
+
+def test_a_run_on_a_used_replica_trains_until_its_reward_raises_and_shows_the_users_own_line(tmp_path, small):
     (tmp_path / "mine.py").write_text(FAILS_LATER)
+    out, recipe = tmp_path / "run", load_recipe(reward=f"{tmp_path}/mine.py:score", gradient_checkpointing=1, **small)
+    asyncio.run(leave_an_adapter(tmp_path / "earlier", "trl-policy-v1", recipe))  # the name of this run's first version
     with pytest.raises(RunError) as caught:
-        run(load_recipe(reward=f"{tmp_path}/mine.py:score", **SMALL, **shared), tmp_path / "run")
+        run(recipe, out)
     first, *rest = str(caught.value).splitlines()
     assert "mine.py:score failed on the problem 'What is " in first
     assert rest == [
@@ -58,21 +70,15 @@ def test_a_reward_that_raises_in_mid_run_shows_the_users_own_line(tmp_path, shar
         '    return [{}["missing"]]',
         "KeyError: 'missing'",
     ]
-    assert read_rows(tmp_path / "run/metrics.jsonl") and not (tmp_path / "run/final-adapter").exists()
+    assert read_rows(out / "metrics.jsonl")[0]["kl"] < 1e-6
+    assert not (out / "final-adapter").exists() and not (out / "logs/replica-0.log").exists()
 
 
-def test_weights_that_are_not_finite_are_neither_published_nor_saved(tmp_path, shared):
-    recipe = load_recipe(learning_rate=1e30, sync_every=1, checkpoint_every=1, **SMALL, **shared)
-    with pytest.raises(RunError, match=r"Step \d+ left the adapter with weights that are not finite"):
-        run(recipe, tmp_path)
-    saved = [load_file(file) for file in tmp_path.rglob("adapter_model.safetensors")]
-    assert saved and all(tensor.isfinite().all() for adapter in saved for tensor in adapter.values())
-
-
-def test_stop_ends_a_run_of_this_very_process_and_nothing_else(tmp_path, shared):
-    with pytest.raises(Stopped):
-        run(load_recipe(steps=10_000, **SMALL, **shared), tmp_path, on_step=lambda _: stop(tmp_path))
-    assert stop(tmp_path) == 0
+def test_a_childs_failure_is_reported_with_its_log(tmp_path, small, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(RunError, match="trainer exited with code 1") as caught:
+        run(load_recipe(device="cuda", **small), tmp_path)
+    assert "cuda.init" in str(caught.value).partition("  | ")[2]
 
 
 def test_flat_rewards_a_slow_reward_and_a_failed_evaluation_are_warnings_and_any_stop_token_ends_a_reply(tmp_path):
@@ -96,7 +102,10 @@ def test_flat_rewards_a_slow_reward_and_a_failed_evaluation_are_warnings_and_any
     assert {row.get("completions/clipped_ratio", 0) for row in read_rows(out / "metrics.jsonl")} == {0}
 
 
-def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path, shared):
+def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path, small, wheel, monkeypatch):
+    """Its trainer is the wheel's `python -m lorasync.train.script`, as earlier releases named it."""
+    monkeypatch.setattr(services, "PACKAGE", "lorasync")
+    monkeypatch.setenv("PYTHONPATH", str(wheel.site))
     out = shutil.copytree(ROOT / "tests/stored/format-1-whole", tmp_path / "run")
     recipe, said = Recipe(**read_run(out)["recipe"]), []
     run(recipe, out, say=said.append)
@@ -104,7 +113,7 @@ def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path
     scored = evaluate_run(out, "toy", adapters=["final-adapter"], eval_temperature=0)
     assert scored[0]["problems"] == 256 and 0.3 < scored[0]["reward"] < 0.7
 
-    recipe, before = changed(recipe, shared), read_rows(out / "metrics.jsonl")
+    recipe, before = changed(recipe, small), read_rows(out / "metrics.jsonl")
     weights = (out / "final-adapter/adapter_model.safetensors").read_bytes()
     shutil.rmtree(out / "final-adapter")
     run(recipe, out)
@@ -128,24 +137,44 @@ def score(completions, **_):
 """
 
 
-def test_a_paced_run_goes_on_with_its_optimiser_and_another_starts_from_its_result(tmp_path, shared):
-    """Its rows are packed, some groups have no score, and with no staleness allowed others are dropped."""
-    (tmp_path / "mine.py").write_text(UNSCORABLE_IN_STRETCHES)
-    paced = {"lookahead": 1, "token_budget": 512, "sync_every": 1, "max_staleness": 0}
-    recipe = load_recipe(reward=f"{tmp_path}/mine.py:score", steps=4, **paced, **SMALL, **shared)
-    out = run(recipe, tmp_path / "run")
+@pytest.fixture(scope="module")
+def paced(tmp_path_factory, small):
+    """A finished run with packed rows. Some groups have no score, and others are dropped, as none may be stale."""
+    folder = tmp_path_factory.mktemp("paced")
+    (folder / "mine.py").write_text(UNSCORABLE_IN_STRETCHES)
+    settings = small | {"lookahead": 1, "token_budget": 512, "sync_every": 1, "max_staleness": 0}
+    settings["reward"] = f"{folder}/mine.py:score"
+    return run(load_recipe(steps=4, **settings), folder / "run"), settings
+
+
+def test_a_paced_run_loses_its_worker_and_then_goes_on_with_its_optimiser(tmp_path, paced):
+    finished, settings = paced
+    out = shutil.copytree(finished, tmp_path / "run")
     weights = out / "final-adapter/adapter_model.safetensors"
     earlier = weights.read_bytes()
     assert sum(row.get("sample/dropped_stale_total", 0) for row in read_rows(out / "metrics.jsonl")) > 0
 
-    with pytest.raises(Stopped):
-        run(changed(recipe, {"steps": 10_000}), out, on_step=lambda row: row["step"] > 4 and stop(out))
+    with Command(tmp_path / "log", *run_arguments(out, steps=1000, **settings)) as command:
+        command.wait_until(lambda: "step    5/" in command.output)
+        command.find("spawn_main").kill()
+        assert command.finish() == 1
+    complaint = f"error: The rollout worker, which runs reward={settings['reward']}, was ended by signal 9"
+    assert complaint in command.output
     assert weights.read_bytes() == earlier and is_complete(weights.parent) and status(out)[0]["stage"] == "STOPPED"
-    run(changed(recipe, {"steps": 7}), out)
+
+    run(load_recipe(steps=7, **settings), out)
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 8))
     assert {int(state["step"]) for state in torch.load(out / "checkpoint-7/optimizer.pt")["state"].values()} == {7}
     assert weights.read_bytes() != earlier and status(out)[0]["stage"] == "COMPLETED"
 
-    other = run(load_recipe(init_adapter=out, steps=1, **SMALL, **shared), tmp_path / "other")
-    first_served = load_file(other / ".vllm_lora/trl-policy-v1/adapter_model.safetensors")
-    assert all(torch.equal(first_served[name], tensor) for name, tensor in load_file(weights).items())
+
+def test_a_run_starts_from_anothers_result_and_keeps_no_weights_that_are_not_finite(tmp_path, paced, small):
+    finished, _ = paced
+    recipe = load_recipe(init_adapter=finished, learning_rate=1e30, sync_every=1, checkpoint_every=1, **small)
+    with pytest.raises(RunError, match=r"Step \d+ left the adapter with weights that are not finite"):
+        run(recipe, tmp_path)
+    first_served = load_file(tmp_path / ".vllm_lora/trl-policy-v1/adapter_model.safetensors")
+    result = load_file(finished / "final-adapter/adapter_model.safetensors")
+    assert all(torch.equal(first_served[name], tensor) for name, tensor in result.items())
+    published_or_saved = [load_file(file) for file in tmp_path.rglob("adapter_model.safetensors")]
+    assert all(tensor.isfinite().all() for adapter in published_or_saved for tensor in adapter.values())

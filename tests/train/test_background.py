@@ -12,12 +12,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from lorakit.launch import load_recipe, run
 from lorakit.local import toy
 from lorakit.runfolder import is_complete, read_rows
 from lorakit.train.compat import save_adapter
 from lorasync.background import PublishError, publish_in_background
 from support.bare_trainer import bare_trainer
-from support.commands import Command, run_arguments, wait_for
+from support.commands import wait_for
 
 
 class Server:
@@ -153,16 +154,14 @@ def test_a_trainer_that_would_merge_weights_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_on_a_late_bucket_with_the_fast_step(tmp_path):
-    out = tmp_path / "run"
-    settings = {"sync": "background", "bucket_lag_s": 1, "sync_every": 1, "max_staleness": 6, "steps": 16}
-    arguments = run_arguments(out, replicas=1, fast_step=True, skip_zero_advantages=True, **settings)
-    # Compiling is tested elsewhere, and takes a minute.
-    with Command(tmp_path / "log", *arguments, env={"TORCHDYNAMO_DISABLE": "1"}) as command:
-        assert command.finish() == 0, command.output
+def test_a_run_on_a_late_bucket_with_the_fast_step(shared_replica, shared_bucket, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling is tested elsewhere, and takes a minute
+    settings = {"sync": "background", "sync_every": 1, "max_staleness": 4, "steps": 16, "accumulation": 4}
+    recipe = load_recipe(fast_step=True, skip_zero_advantages=True, **settings, **shared_replica)
+    out = run(recipe, shared_bucket / "background")
     rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")
     assert is_complete(out / "final-adapter") and rows[0]["kl"] < 1e-6
-    assert max(row.get("sample/staleness_max", 0) for row in rows) <= 6
+    assert max(row.get("sample/staleness_max", 0) for row in rows) <= 4
     assert any(row["sync/versions_behind"] for row in rows) and any(row["batch/skipped_token_frac"] for row in rows)
     published = {event["name"]: event["time"] for event in events if event["event"] == "published"}
     assert len(published) > 2 and sum(event["event"] == "pause" for event in events) == 1

@@ -13,22 +13,22 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
 from lorakit import runfolder
-from lorakit.launch import load_recipe, replicas
+from lorakit.launch import load_recipe
 from lorakit.launch.jobs.specs import accelerate_config
 from lorakit.launch.prepare import begin_attempt, prepare
-from lorakit.launch.services import TOKEN_ENV, flags
+from lorakit.launch.services import flags
 from lorakit.local import toy
 from lorakit.task.evaluate import load_policy
 from lorasync.proxy import Proxy, ProxyConfig
 from support import ROOT
 from support.commands import Command
 
-SMALL = dict(ranks=2, replicas=1, group_size=2, accumulation=2, sync_every=1, checkpoint_every=2, in_flight=16)
+SMALL = dict(ranks=2, group_size=2, accumulation=2, sync_every=1, checkpoint_every=2, in_flight=16)
 PLAIN = dict(steps=2, sync="pause", gradient_checkpointing=True, reshard_after_forward=True)
 FAST = dict(steps=4, sync="background", fast_step=True, skip_zero_advantages=True, token_budget=512)
 
 
-async def attempt(recipe, out, gateways):
+async def attempt(recipe, out):
     runfolder.write_json(out / runfolder.RUN, runfolder.read_run(out) | {"recipe": recipe.model_dump()})
     checkpoint = begin_attempt(out, print)
     config = out / f"accelerate-{recipe.steps}.json"
@@ -39,7 +39,8 @@ async def attempt(recipe, out, gateways):
     env |= {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
     env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     program = [sys.executable, "-P", str(ROOT / "tests/support/fsdp_on_cpu.py")]
-    async with Proxy(ProxyConfig(gateways, TOKEN_ENV, sync=recipe.sync.replace("background", "overlap"))) as proxy:
+    sync = recipe.sync.replace("background", "overlap")
+    async with Proxy(ProxyConfig(recipe.replica_urls, recipe.replica_token_env, sync=sync)) as proxy:
         arguments = flags(out=out, records=out, server=proxy.url, resume=checkpoint)
         with contextlib.ExitStack() as stack:
             ranks = []
@@ -59,14 +60,13 @@ def assert_same(first, second):
 
 
 @pytest.mark.slow
-async def test_two_sharded_ranks_train_publish_and_resume(tmp_path):
-    out, plain = tmp_path / "run", load_recipe(**SMALL, **PLAIN)
+async def test_two_sharded_ranks_train_publish_and_resume(shared_replica, shared_bucket):
+    out, plain = shared_bucket / "sharded", load_recipe(**SMALL, **PLAIN, **shared_replica)
     published, final = out / ".vllm_lora", out / runfolder.FINAL
     prepare(plain, out)
-    with replicas(plain, out) as started:
-        await attempt(plain, out, started.gateways)
-        assert runfolder.last_checkpoint(out) == out / "checkpoint-2"
-        await attempt(load_recipe(**SMALL, **FAST), out, started.gateways)
+    await attempt(plain, out)
+    assert runfolder.last_checkpoint(out) == out / "checkpoint-2"
+    await attempt(load_recipe(**SMALL, **FAST, **shared_replica), out)
 
     halfway = adapter(out / "checkpoint-2")
     assert_same(adapter(published / "trl-policy-v3"), halfway)
