@@ -72,10 +72,12 @@ def server(request, tmp_path_factory):
         with on_a_thread(FakeReplica(model="toy", max_model_len=256)) as fake:
             yield Server(fake.url, tolerance=None)
         return
-    recipe = load_recipe(engine=request.param, replicas=1, transport="direct")  # the receiver must disturb nothing
+    if request.param == "vllm":
+        yield Server(request.getfixturevalue("vllm_fleet").urls[0], tolerance=0.03)  # it holds adapters in bfloat16
+        return
+    recipe = load_recipe(replicas=1, transport="direct")  # the receiver must disturb nothing
     with replicas(recipe, tmp_path_factory.mktemp("bucket")) as started:
-        # vLLM's CPU build holds adapters in bfloat16.
-        yield Server(started.urls[0], tolerance=1e-4 if request.param == "embedded" else 0.03)
+        yield Server(started.urls[0], tolerance=1e-4)
 
 
 @fake_too
