@@ -4,6 +4,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 from transformers import AutoConfig
 
 from lorakit.train import fast_step
@@ -64,6 +65,7 @@ def test_it_equals_trls_step_in_float32(make, settings):
 
 
 @pytest.mark.slow
+@inductor_config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1})  # vector kernels take minutes to build
 @pytest.mark.parametrize(("backend", "fsdp"), [("aot_eager", False), ("inductor", True)])
 def test_compiled_in_bfloat16_it_is_as_close_as_trl_and_compiles_once(make, backend, fsdp):
     exact = make()
