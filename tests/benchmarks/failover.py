@@ -158,9 +158,11 @@ async def main():
     cases = [(Trial.outage, how) for how in ("killed", "silent", "stuck but healthy")]
     cases += [(Trial.passing, how) for how in ("12 s adapter read", "9 s of gateway 503", "proxy stopped for 5 s")]
     moments = ("silent before a sync", "silent during a load", "stuck before a sync")
-    cases += [(Trial.around_a_sync, how + mode) for how in moments for mode in ("", ", paused")]
+    around_a_sync = [(Trial.around_a_sync, how + mode) for how in moments for mode in ("", ", paused")]
     with tempfile.TemporaryDirectory() as folder:
-        results = dict(await asyncio.gather(*(measure(*case, Path(folder)) for case in cases)))
+        results = {}
+        for group in (cases, around_a_sync):  # twelve proxies at once would slow each other
+            results |= dict(await asyncio.gather(*(measure(*case, Path(folder)) for case in group)))
         results["start_up_cpu_s"] = median([await start_up(Path(folder)) for _ in range(5)])
     print(results, file=sys.stderr)
     save("failover", {"in_flight": IN_FLIGHT, "worst_of": TRIALS} | results)

@@ -1,6 +1,7 @@
 """The real proxy before two fake replicas: load an adapter, kill a replica, and bring it back empty."""
 
 import asyncio
+import itertools
 import logging
 import tempfile
 from collections import Counter
@@ -12,11 +13,13 @@ from harness.files import write_adapter
 from harness.replica import FakeReplica
 from lorasync.proxy import Proxy, ProxyConfig
 
+PROMPTS = ([number] * 40 for number in itertools.count())  # all new: a repeated one would follow its cache
+
 
 async def sample(http):
     answers = Counter()
-    for number in range(8):
-        async with http.post("/v1/completions", json={"model": "v1", "prompt": [number] * 40}) as reply:
+    for prompt in itertools.islice(PROMPTS, 8):
+        async with http.post("/v1/completions", json={"model": "v1", "prompt": prompt}) as reply:
             answers["replica " + reply.headers["X-Lorasync-Replica"]] += 1
     print("  8 rollouts:", ", ".join(f"{count} from {who}" for who, count in sorted(answers.items())))
 
