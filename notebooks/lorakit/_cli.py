@@ -4,7 +4,7 @@ import gc
 import signal
 import sys
 
-from .errors import InputError, RunError, Stopped
+from .errors import InputError, RunError, Stopped, _printable
 
 
 def main(argv: list[str]) -> int:
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
         print(stopped, file=sys.stderr)
         return 130
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(_printable(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

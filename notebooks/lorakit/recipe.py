@@ -32,7 +32,8 @@ Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinst
 FILE_AND_NAME = re.compile(r".+\.py:\w+")
 PATH_KEYS = ("model", "dataset", "eval_dataset", "init_adapter")
 CODE_KEYS = ("reward", "tools", "environment")
-BUILT_IN = ("boxed", *toy.FOLDERS)
+_REWARDS = ("boxed", "overlap")
+BUILT_IN = (*_REWARDS, *toy.FOLDERS)
 
 # What is left of \boxed, \frac, \right, \times, \text and \theta once TOML has read them
 LATEX_READ_AS_AN_ESCAPE = re.compile(r"[\b\f]|\r(?!\n)|\t(imes|ext\w*\{|heta)")
@@ -56,6 +57,7 @@ class Recipe(BaseModel):
     system_prompt: str = ""
     reward: Text | list[Text] = "boxed"
     reward_weights: Weights = []
+    solved_by: str = ""
     tools: Sources = []
     environment: str = ""
     tool_timeout_s: Positive = 30.0
@@ -90,6 +92,7 @@ class Recipe(BaseModel):
     attention: str = Field(default="", pattern=r"^(|sdpa|[\w.-]+/[\w.-]+(@[\w.-]+)?)$")
     fast_step: bool = False
     skip_zero_advantages: bool = False
+    share_prompts: bool = False
     ranks: Count = 1
     checkpoint_every: Count = 50
     keep_checkpoints: int = Field(default=0, ge=0)
@@ -173,8 +176,8 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _names_its_code(self) -> Self:
         for source in self.rewards:
-            if source != "boxed" and not FILE_AND_NAME.fullmatch(source):
-                raise ValueError(f"reward must be `boxed` or `FILE.py:FUNCTION`, not {source!r}.")
+            if source not in _REWARDS and not FILE_AND_NAME.fullmatch(source):
+                raise ValueError(f"reward must be `boxed`, `overlap` or `FILE.py:FUNCTION`, not {source!r}.")
         for source in filter(None, [*self.tool_sources, self.environment]):
             if not FILE_AND_NAME.fullmatch(source):
                 raise ValueError(f"tools and environment must be `FILE.py:NAME`, not {source!r}.")
@@ -184,6 +187,9 @@ class Recipe(BaseModel):
             raise ValueError(f"reward_weights needs {len(self.rewards)} numbers, one for each reward.")
         if self.reward_weights and not any(self.reward_weights) and not self.environment:
             raise ValueError("reward_weights are all 0, so nothing would be learned.")
+        judges = [source.rpartition(":")[2] for source in self.rewards] + ["environment"] * bool(self.environment)
+        if self.solved_by not in ("", "total") and judges.count(self.solved_by) != 1:
+            raise ValueError(f"solved_by must be total, or name one of {', '.join(judges)}.")
         return self
 
     @model_validator(mode="after")

@@ -2,12 +2,12 @@
 
 from .. import presets, recipe  # noqa: F401 (release 0.1 had them here)
 from ..recipe import Recipe, load_recipe
+from ._trying import try_recipe
 from .api import doctor, download, logs, run, status, stop
 from .fleet import replicas
 from .local import start
 from .planning import describe, plan
-from .scoring import evaluate_run
-from .task import filter_problems
+from .scoring import evaluate_run, filter_problems
 
 __all__ = [
     "Recipe",
@@ -24,4 +24,5 @@ __all__ = [
     "start",
     "status",
     "stop",
+    "try_recipe",
 ]

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, runfolder
+from ..errors import _printable
 from ..presets import PRESETS
 from ..recipe import Recipe, parse_setting, resolve
 from . import api, planning
+from ._trying import _as_it_was_run, try_recipe
 from .local import progress_line
-from .scoring import evaluate_run
-from .task import filter_problems
+from .scoring import evaluate_run, filter_problems
 
 
 def parser() -> argparse.ArgumentParser:
@@ -25,6 +26,7 @@ def parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
         return sub
 
+    trial = add("try", _try, "show real replies and their rewards, before training or after")
     run = add("run", _run, "train, or resume an unfinished run")
     plan = add("plan", _plan, "show what would start and what it would cost")
     doctor = add("doctor", _doctor, "rehearse a launch on CPU Jobs, in the real image, for cents")
@@ -37,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
     sift = add("filter", _filter, "keep the problems that the recipe's model sometimes solves")
     add("proxy", None, "the proxy alone, for any TRL script")
 
-    for sub in (run, plan, doctor, sift):
+    for sub in (trial, run, plan, doctor, sift):
         optional: dict[str, Any] = {"nargs": "?", "default": "smoke"} if sub is doctor else {}
         sub.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of {', '.join(PRESETS)}", **optional)
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one recipe key")
@@ -48,6 +50,9 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: under runs/)")
     for sub in (run, doctor):
         sub.add_argument("--yes", action="store_true", help="start paid Jobs without asking")
+    trial.add_argument("--adapter", metavar="PATH", help="an adapter or a run. A run's folder may also be the RECIPE")
+    trial.add_argument("--prompt", metavar="TEXT", help="answer this, with the recipe's system prompt and tools")
+    trial.add_argument("--problems", type=int, default=8, metavar="N", help="how many to try (default: %(default)s)")
     run.add_argument("--detach", action="store_true", help="return as soon as the Jobs have started")
     plan.add_argument("--json", action="store_true", help="print JSON")
     logs.add_argument("--job", default="trainer", help="trainer (the default), watchdog, replica-0, ...")
@@ -73,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _say(text: str) -> None:
-    print(text, flush=True)
+    print(_printable(text), flush=True)
 
 
 def _ask(question: str) -> bool:
@@ -89,6 +94,15 @@ def _recipe(args: argparse.Namespace) -> Recipe:
 
 def _out(args: argparse.Namespace) -> Path:
     return args.out or Path("runs", Path(args.recipe).stem)
+
+
+def _try(args: argparse.Namespace) -> None:
+    run = Path(args.recipe).resolve()
+    if args.recipe in PRESETS or not (run / runfolder.RUN).exists():
+        recipe, adapter = _recipe(args), args.adapter
+    else:
+        recipe, adapter = _as_it_was_run(run, dict(map(parse_setting, args.set))), args.adapter or run
+    try_recipe(recipe, adapter, args.prompt, problems=args.problems, say=_say)
 
 
 def _run(args: argparse.Namespace) -> None:

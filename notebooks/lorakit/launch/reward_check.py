@@ -67,6 +67,11 @@ class RewardTrial:
                     f"reward={self._recipe.rewards[number]} tells right from wrong where it lies, but as training runs "
                     f"it, every reply gets {found['rewards'][number][0]}. Does a `try` hide an error? {_DIFFERENCES}"
                 )
+            if len(self._recipe.rewards) > 1:  # a lone one is named in training, when no group differs
+                self._say(
+                    f"Warning: reward={self._recipe.rewards[number]} gave {found['rewards'][number][0]} to every "
+                    "made-up reply, the right answer too. `lorasync try` shows what it makes of real ones."
+                )
         return found
 
     def as_in_training(self, folder: Path) -> dict[str, Any]:
@@ -88,7 +93,7 @@ class RewardTrial:
             return json.loads(file.read_text())
 
     def _run(self, command: list[str], directory: Path | None) -> None:
-        name, quiet = ", ".join(self._recipe.own_code), subprocess.DEVNULL
+        name, quiet = ", ".join(self._recipe.own_code or self._recipe.rewards), subprocess.DEVNULL
         child = subprocess.Popen(
             command, cwd=directory, env=child_environment(), stdin=quiet, stdout=quiet, stderr=quiet
         )
@@ -116,8 +121,10 @@ _DIFFERENCES = (
 def _made_up_groups(problem: Problem, size: int) -> list[list[str]]:
     """Groups of the real size that between them hold every kind of reply."""
     answers = problem.get("answer", "1")
-    gold = str(answers[0] if isinstance(answers, list) else answers)
+    first = answers[0] if isinstance(answers, list) and answers else answers
+    gold = json.dumps(first) if isinstance(first, dict) else str(first)
     kinds = [f"\\boxed{{{gold}}}", gold, "I do not know.", ""]  # a model may well answer with any of these
+    kinds.append(f"<think>\nI see.\n</think>\n<answer>{gold}</answer>")
     replies = itertools.cycle(kinds)
     return [list(itertools.islice(replies, size)) for _ in range(0, len(kinds), size)]
 

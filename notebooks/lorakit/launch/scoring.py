@@ -1,17 +1,83 @@
-"""`lorasync eval`: scores a run's adapters after the fact, with PEFT in this process."""
+"""Scores a model or an adapter in this process, with no server: `lorasync eval` and `lorasync filter`."""
 
-from collections.abc import Sequence
+import itertools
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
+from ..imports import whole_imports
 from ..recipe import Recipe, changed, suggestion
 from ..task import scores
 from ..task.code import Code
-from .task import Say, load_held_out, try_in_this_process
+from ..task.data import save_problems
+from ..task.replies import stop_tokens
+from ..task.scores import Try
+from ..task.tools import Toolbox
+from .init_adapter import adapter_files
+from .task import Say, Task, _chat, load_held_out, load_task
 
 BASE = "base"
+_PROGRESS_EVERY_S = 30
+
+
+@whole_imports()
+def try_in_this_process(
+    recipe: Recipe, task: Task, model: str, adapter: Path | None, samples: int, **options: Any
+) -> list[list[Try]]:
+    """Each problem's tries, with the template, sampling and tools that training has. `options` are `sample_tries`'s."""
+    import torch
+
+    from ..task.evaluate import load_policy, sample_tries
+
+    policy, tokenizer = load_policy(model, adapter)
+    device = recipe.device if torch.cuda.is_available() else "cpu"  # a recipe for Jobs may be tried on a laptop
+    options.setdefault("batch_size", max(1, 65_536 // recipe.context))
+    return sample_tries(
+        policy.to(device),
+        tokenizer,
+        task.problems,
+        samples=samples,
+        reward=task.reward,
+        chat=_chat(recipe, tokenizer, stop_tokens(tokenizer, policy.generation_config)),
+        toolbox=Toolbox(recipe),
+        sampling=recipe.sampling,
+        **recipe.model_dump(include={"max_tokens", "temperature", "seed", "solved_by"}),
+        **options,
+    )
+
+
+def filter_problems(
+    recipe: Recipe, out: str | Path, *, samples: int = 16, low: float = 0.2, high: float = 0.8, say: Say = print
+) -> list[float]:
+    """Write the problems that the recipe's model solves in `low` to `high` of its tries. Returns every pass rate.
+
+    The file has the recipe's column names, so only `dataset` has to change.
+    """
+    out = Path(out)
+    if samples < 2 or not 0 <= low <= high <= 1:
+        raise InputError("Filtering needs at least 2 samples a problem, and 0 <= low <= high <= 1.")
+    if out.suffix.lower() != ".jsonl" or out.exists():
+        raise InputError(f"The kept problems go to a new .jsonl file, and {out} is not one.")
+    task = load_task(recipe, say)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    start = next((file.parent for file in adapter_files(recipe).values()), None)
+    groups = try_in_this_process(recipe, task, recipe.model_source, start, samples, on_group=_progress(task, say))
+    rates = [sum(one.solved for one in group) / samples for group in groups]
+    names = {"prompt": recipe.prompt_column or "prompt", "answer": recipe.answer_column or "answer"}
+    kept = [
+        {names.get(key, key): value for key, value in problem.items()} | {"pass_rate": rate}
+        for problem, rate in zip(task.problems, rates, strict=True)
+        if low <= rate <= high
+    ]
+    counts = f"{sum(rate < low for rate in rates):,} were too hard and {sum(rate > high for rate in rates):,} too easy"
+    if not kept:
+        raise InputError(f"No problem is solved in {low:.0%} to {high:.0%} of tries: {counts}.")
+    save_problems(kept, out)
+    say(f"Kept {len(kept):,} of {len(rates):,} problems: {counts}.")
+    return rates
 
 
 def evaluate_run(
@@ -30,14 +96,18 @@ def evaluate_run(
     run = Path(run).expanduser().resolve()
     if out and (Path(out).suffix.lower() != ".jsonl" or Path(out).exists()):
         raise InputError(f"The scores go to a new .jsonl file, and {out} is not one.")
-    recipe = _recipe(run, changes | ({"eval_dataset": dataset} if dataset else {}))
+    recipe = _recipe_of(run, changes | ({"eval_dataset": dataset} if dataset else {}))
+    if not recipe.eval_dataset:
+        raise InputError(f"{run} has no eval_dataset. Name the problems with --dataset.")
     chosen = _choose(run, adapters)
     task, _shared = load_held_out(recipe, runfolder.read_rows(run / runfolder.PROBLEMS), say)
 
     held_out, rows = recipe.held_out, []
     for name in chosen:
         adapter = None if name == BASE else run / name
-        groups = try_in_this_process(held_out, task, recipe.model_in(run), adapter, held_out.group_size)
+        groups = try_in_this_process(
+            held_out, task, recipe.model_in(run), adapter, held_out.group_size, on_group=_progress(task, say)
+        )
         rows.append({"adapter": name, **scores.summarise(groups), "temperature": held_out.temperature})
         say(f"{name:{max(map(len, chosen))}}  {scores.describe(rows[-1])}")
         if out:
@@ -45,7 +115,20 @@ def evaluate_run(
     return rows
 
 
-def _recipe(run: Path, changes: dict[str, Any]) -> Recipe:
+def _progress(task: Task, say: Say) -> Callable[..., None]:
+    counts, last_said = itertools.count(1), time.monotonic()
+
+    def on_group(*_: Any) -> None:
+        nonlocal last_said
+        done = next(counts)
+        if time.monotonic() - last_said > _PROGRESS_EVERY_S:
+            last_said = time.monotonic()
+            say(f"Tried {done:,} of {len(task.problems):,} problems.")
+
+    return on_group
+
+
+def _recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
     stored = Recipe(**runfolder.read_run(run)["recipe"])
 
     def copy_of(label: str) -> str:  # as it was trained with, whatever has become of the user's file
@@ -55,9 +138,7 @@ def _recipe(run: Path, changes: dict[str, Any]) -> Recipe:
     own: dict[str, Any] = {"backend": "local", "environment": copy_of(stored.environment)}
     own |= {"reward": list(map(copy_of, stored.rewards)), "tools": list(map(copy_of, stored.tools))}
     if "reward" in changes:
-        own["reward_weights"] = []
-    if not (stored.eval_dataset or changes.get("eval_dataset")):
-        raise InputError(f"{run} has no eval_dataset. Name the problems with --dataset.")
+        own |= {"reward_weights": [], "solved_by": ""}
     return changed(stored, own | changes)
 
 

@@ -139,6 +139,7 @@ def proxy_service(
         model=recipe.model,
         max_staleness=_versions_behind(recipe),
         rank=recipe.rank,
+        context=recipe.context,
         records=records,
     )
     return Service("proxy", "proxy", command, {}, _url(port))

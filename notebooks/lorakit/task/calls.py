@@ -1,45 +1,144 @@
-"""Calls a tool so that nothing it raises, and no wait of its own, can end the run."""
+"""The one place that runs the user's tools, rewards and environments: off the caller's event loop, and against a clock.
+
+Plain functions each get a thread. Async ones share one event loop, so they can share a client or a semaphore.
+"""
 
 import asyncio
 import ctypes
+import faulthandler
+import functools
 import inspect
+import logging
+import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ..errors import RewardError
+
+_log = logging.getLogger(__name__)
+
+SLOW_S = 10.0  # for one call: worth a warning
+HUNG_S = 280.0  # just before TRL gives up, with no word of the reward
+_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_Outcome = tuple[Any, BaseException | None]
+_loop_lock = threading.Lock()
+
 
 async def call_tool(tool: Callable[..., Any], arguments: Any, timeout_s: float) -> tuple[str, str]:
-    """The tool's answer, and the rollout's ending if there was none."""
+    """The tool's answer, and the rollout's ending if there was none. Nothing that it raises can end the run."""
     deadline = asyncio.timeout(timeout_s)
     try:
         async with deadline:
-            is_async = inspect.iscoroutinefunction(tool)
-            return str(await (tool(**arguments) if is_async else _on_a_thread(tool, arguments))), ""
+            answer, ending = str(await _off_this_loop(lambda: tool(**arguments))), ""
     except (Exception, SystemExit) as error:
-        if deadline.expired():
-            return f"No answer in {timeout_s:g} s.", "tool_timeout"
-        return f"{type(error).__name__}: {error}", "tool_error"
+        answer, ending = f"{type(error).__name__}: {error}", "tool_error"
+    if deadline.expired():
+        await asyncio.to_thread(_abandon_a_blocked_loop, timeout_s)
+        return f"No answer in {timeout_s:g} s.", "tool_timeout"
+    return answer.encode(errors="replace").decode(), ending  # no tokenizer takes a lone surrogate
 
 
-async def _on_a_thread(tool: Callable[..., Any], arguments: Any) -> Any:
-    """Each call has its own, since calls that never return would use up a pool."""
-    outcome: Future[tuple[Any, BaseException | None]] = Future()
+async def _timed(what: str, call: Callable[[], Any]) -> Any:
+    """For code that training cannot do without: a warning if it is slow, and RewardError if it hangs."""
+    warning = asyncio.get_running_loop().call_later(SLOW_S, _warn_once, what)
+    deadline = asyncio.timeout(HUNG_S)
+    try:
+        async with deadline:
+            return await _off_this_loop(call)
+    except TimeoutError:
+        if not deadline.expired():  # the code's own
+            raise
+        raise RewardError(f"{what} has not returned for {HUNG_S:.0f} s. Give its slow calls a timeout.") from None
+    finally:
+        warning.cancel()
+
+
+@functools.cache
+def _warn_once(what: str) -> None:
+    _log.warning("%s has taken over %.0f s on one group, which waits for it.", what, SLOW_S)
+
+
+def _give_process_to_users_code() -> None:
+    """As TRL does for its worker: a model that a reward loads must not take the trainer's GPU or join its ranks.
+
+    Code that holds the interpreter's lock stops every clock above, so the process then ends itself, with its stacks.
+    """
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for name in [name for name in os.environ if name in _OF_A_RANK or name.startswith("TORCHELASTIC_")]:
+        del os.environ[name]
+
+    def put_off_the_end() -> None:
+        while True:
+            faulthandler.dump_traceback_later(HUNG_S + SLOW_S, exit=True)
+            time.sleep(1)
+
+    threading.Thread(target=put_off_the_end, name="pulse", daemon=True).start()
+
+
+async def _off_this_loop(call: Callable[[], Any]) -> Any:
+    """Each call has a thread of its own, since calls that never return would use up a pool."""
+    outcome: Future[_Outcome] = Future()
     outcome.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            outcome.set_result((tool(**arguments), None))
+            outcome.set_result((call(), None))
         except BaseException as error:
             outcome.set_result((None, error))
 
     thread = threading.Thread(target=work, name="tool", daemon=True)
     thread.start()
     try:
-        result, error = await asyncio.wrap_future(outcome)
+        result = _unwrap(await asyncio.wrap_future(outcome))
     finally:
         if not outcome.done():  # an endless loop would slow every other rollout
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    return _unwrap(await asyncio.wrap_future(_on_users_loop(result))) if inspect.isawaitable(result) else result
+
+
+def _awaited(result: Any) -> Any:
+    """What a function returned, once it is there. This blocks."""
+    return _unwrap(_on_users_loop(result).result()) if inspect.isawaitable(result) else result
+
+
+def _on_users_loop(work: Awaitable[Any]) -> Future[_Outcome]:
+    async def caught() -> _Outcome:
+        try:
+            return await work, None
+        except BaseException as error:  # SystemExit would end the loop
+            return None, error
+
+    with _loop_lock:
+        return asyncio.run_coroutine_threadsafe(caught(), _background_loop("user"))
+
+
+def _unwrap(outcome: _Outcome) -> Any:
+    result, error = outcome
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):  # it would pass for the caller's own
+        raise RuntimeError(f"it raised {type(error).__name__}").with_traceback(error.__traceback__)
     if error:
         raise error
     return result
+
+
+@functools.cache
+def _background_loop(name: str) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=f"{name}-loop", daemon=True).start()
+    return loop
+
+
+def _abandon_a_blocked_loop(patience_s: float) -> None:
+    """An async tool that blocks holds up every other async call. Later ones get a new loop."""
+    answered = threading.Event()
+    with _loop_lock:
+        loop = _background_loop("user")
+    loop.call_soon_threadsafe(answered.set)
+    if not answered.wait(patience_s):
+        with _loop_lock:
+            if _background_loop("user") is loop:
+                _background_loop.cache_clear()

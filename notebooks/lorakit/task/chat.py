@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from ..recipe import Recipe
 from .calls import call_tool
 from .prompts import Message
@@ -42,11 +44,25 @@ class Chat:
 
     def message(self, ids: list[int], prompt_ids: list[int]) -> Message:
         if not self.parse:
-            return {"role": "assistant", "content": reply_text(self.tokenizer, ids, self.stops)}
-        message = self.parse(self.tokenizer, ids, prompt_ids)
-        if ids and ids[-1] in self.stops:  # a parser may know only one of them
-            message["content"] = message["content"].removesuffix(self.tokenizer.decode(ids[-1:]))
+            return self._as_written(ids)
+        stopped = bool(ids) and ids[-1] in self.stops
+        message = self._parsed(ids, prompt_ids)
+        if stopped and ids[-1] != self.stops[0] and not message.get("tool_calls"):
+            # A parser may know only the first stop token, and Llama 3.2 ends a call with another.
+            message = self._parsed([*ids[:-1], self.stops[0]], prompt_ids)
         return message
+
+    def _parsed(self, ids: list[int], prompt_ids: list[int]) -> Message:
+        assert self.parse
+        try:
+            message = self.parse(self.tokenizer, ids, prompt_ids)
+            to_json(message)  # refuses a call with a lone surrogate, or nested too deeply to be sent on
+        except (RecursionError, ValueError):
+            return self._as_written(ids)
+        return message | {"content": message["content"].strip()}
+
+    def _as_written(self, ids: list[int]) -> Message:
+        return {"role": "assistant", "content": reply_text(self.tokenizer, ids, self.stops)}
 
 
 class Turn(NamedTuple):
@@ -60,11 +76,7 @@ class Turn(NamedTuple):
 
 
 class Conversation:
-    """Whoever holds it does the generating.
-
-        while talk.next_prompt:
-            talk.add(Turn(talk.next_prompt, generate(talk.next_prompt)))
-            await talk.call_tools()
+    """While there is a `next_prompt`, `add` the model's reply to it and `call_tools`, as `Toolbox._play` does.
 
     Then `completion` holds the messages after the prompt, and `ending` says why there are no more.
     """
@@ -87,6 +99,11 @@ class Conversation:
     def ids(self) -> list[int]:
         """The tokens that the model wrote."""
         return [token for turn in self.turns for token in turn.ids]
+
+    @property
+    def _written(self) -> str:
+        """All that the model wrote, a turn a line, before any parser has seen it."""
+        return "\n".join(reply_text(self.chat.tokenizer, turn.ids, self.chat.stops) for turn in self.turns)
 
     @property
     def replica(self) -> int | None:

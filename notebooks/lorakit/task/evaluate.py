@@ -1,23 +1,27 @@
 """Samples and grades answers in this process, with no server: for held-out scores and for filtering a set."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import queue
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
 
 from ..recipe import Recipe
 from ..trl_fields import SAMPLING
+from .calls import _background_loop
 from .chat import Chat, Conversation, Turn
 from .data import Problem
 from .replies import stop_tokens, until_stop
 from .reward import BoxedReward
-from .scores import Try, grade
+from .scores import Try, _grade_in_time, grade
 from .tools import Toolbox
 
 
@@ -29,11 +33,14 @@ class Answer(NamedTuple):
 
 
 def load_policy(model: str | Path, adapter: str | Path | None = None) -> tuple[Any, Any]:
-    """A model in float32, with the adapter if one is named, and its tokenizer."""
+    """A model in float32, with the adapter if one is named, and its tokenizer, with the adapter's template if any."""
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     if adapter is not None:
         policy = PeftModel.from_pretrained(policy, adapter)
-    return policy.eval(), AutoTokenizer.from_pretrained(model)
+        if template := cached_file(adapter, "chat_template.jinja", _raise_exceptions_for_missing_entries=False):
+            tokenizer.chat_template = Path(template).read_text(encoding="utf-8")
+    return policy.eval(), tokenizer
 
 
 def merge_adapter(model: str | Path, adapter: str | Path, out: str | Path) -> None:
@@ -75,10 +82,13 @@ def sample_tries(
     chat: Chat | None = None,
     toolbox: Toolbox | None = None,
     sampling: Mapping[str, Any] | None = None,
+    solved_by: str = "",
+    on_group: Callable[[Problem, list[Try]], object] | None = None,
 ) -> list[list[Try]]:
     """`sample_answers`, with all that `scores.summarise` needs. A temperature of 0 is greedy.
 
-    The last three are a recipe's template settings, its tools, and what its `[trl]` table changes about sampling.
+    `chat`, `toolbox` and `sampling` are a recipe's template settings, its tools, and what its `[trl]` table changes
+    about sampling. `on_group` hears of each problem as soon as it is graded.
     """
     torch.manual_seed(seed)
     chat = chat or Chat(tokenizer, stop_tokens(tokenizer, policy.generation_config))
@@ -93,39 +103,49 @@ def sample_tries(
         settings = {"do_sample": False, "repetition_penalty": settings["repetition_penalty"]}
     settings |= {"max_new_tokens": max_tokens, "eos_token_id": list(chat.stops), "pad_token_id": chat.stops[0]}
 
-    def take_a_turn(talks: list[Conversation]) -> None:
-        prompts: Any = [talk.next_prompt for talk in talks]
+    def generate(prompts: list[list[int]]) -> list[list[int]]:
         batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(policy.device)
         replies = policy.generate(**batch, **settings)[:, batch["input_ids"].shape[1] :].tolist()
-        for talk, prompt, reply in zip(talks, prompts, replies, strict=True):
-            talk.add(Turn(prompt, until_stop(reply, chat.stops)))
+        return [until_stop(reply, chat.stops) for reply in replies]
 
     repeated = [problem for problem in problems for _ in range(samples)]
-    talks: list[Conversation] = []
-    with _event_loop() as wait_for_all:
-        for start in range(0, len(repeated), batch_size):
-            batch = [toolbox.begin(chat, problem) for problem in repeated[start : start + batch_size]]
-            while unfinished := [talk for talk in batch if talk.next_prompt]:
-                take_a_turn(unfinished)
-                wait_for_all(talk.call_tools() for talk in unfinished)
-            wait_for_all(map(toolbox.end, batch))
-            talks += batch
-    return [grade(reward, problem, talks[n * samples : (n + 1) * samples]) for n, problem in enumerate(problems)]
+    batches = (repeated[start : start + batch_size] for start in range(0, len(repeated), batch_size))
+    played = (talk for batch in batches for talk in _play_together(toolbox, chat, batch, generate))
+    groups = []
+    for problem in problems:
+        talks = list(itertools.islice(played, samples))
+        if hasattr(reward, "label"):  # a recipe's, which runs as in training
+            groups.append(_start(_grade_in_time(reward, problem, talks, solved_by)).result())
+        else:
+            groups.append(grade(reward, problem, talks))
+        if on_group:
+            on_group(problem, groups[-1])
+    return groups
 
 
-@contextlib.contextmanager
-def _event_loop() -> Iterator[Callable[[Iterable[Awaitable[None]]], None]]:
-    """For tools. It is on a thread, since a notebook's own thread already has one."""
+def _play_together(toolbox: Toolbox, chat: Chat, problems: list[Problem], generate: Any) -> list[Conversation]:
+    """The rollouts are played in the background. This thread, which Ctrl-C can reach, generates for all at once."""
+    news: queue.SimpleQueue[tuple[int, list[int], Future[Turn]] | None] = queue.SimpleQueue()
 
-    async def together(work: Iterable[Awaitable[None]]) -> None:
-        await asyncio.gather(*work)
+    def ask(number: int, prompt: list[int]) -> Awaitable[Turn]:
+        reply: Future[Turn] = Future()
+        news.put((number, prompt, reply))
+        return asyncio.wrap_future(reply)
 
-    runner = asyncio.Runner()
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            yield lambda work: thread.submit(runner.run, together(work)).result()
-        finally:
-            thread.submit(runner.close)
+    plays = [_start(toolbox._play(chat, problem, partial(ask, number))) for number, problem in enumerate(problems)]
+    for play in plays:
+        play.add_done_callback(lambda _: news.put(None))
+    unfinished = len(plays)
+    while requests := sorted(filter(None, (news.get() for _ in range(unfinished)))):  # each asks again, or ends
+        unfinished = len(requests)
+        for (_, prompt, reply), ids in zip(requests, generate([prompt for _, prompt, _ in requests]), strict=True):
+            reply.set_result(Turn(prompt, ids))
+    return [play.result() for play in plays]
+
+
+def _start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
+    """On another thread, since a notebook's own already has an event loop."""
+    return asyncio.run_coroutine_threadsafe(work, _background_loop("rollouts"))
 
 
 def pass_rates(policy: Any, tokenizer: Any, problems: Sequence[Problem], **sampling: Any) -> list[float]:

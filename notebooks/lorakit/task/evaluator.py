@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import runfolder
+from ..errors import ending
 from ..recipe import Recipe
 from . import remote, scores
 from .card import seal_adapter
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 SNAPSHOTS = ".eval"
 PROBLEMS_RECORDED = 8
 BACKLOG = 3
+_LAST_MOMENTS_S = 3.0
 
 
 class Evaluator:
@@ -102,12 +104,20 @@ class Evaluator:
 
     def _tries(self, snapshot: Path) -> list[list[scores.Try]]:
         """In another process, where the reward can neither slow the trainer's thread nor crash it."""
-        self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        try:
-            return self._process.submit(remote.try_on_replicas, self._out, self._server, snapshot, self._chat).result()
-        except BrokenProcessPool:
-            self._process = None
-            raise RuntimeError(f"its process died, or reward={self._recipe.reward} hung.") from None
+        for _ in range(2):  # the first process may have died for no fault of this evaluation's
+            self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            children = self._process._processes
+            try:
+                work = self._process.submit(remote.try_on_replicas, self._out, self._server, snapshot, self._chat)
+                return work.result()
+            except BrokenProcessPool:
+                self._process.shutdown()
+                self._process = None
+            time.sleep(_LAST_MOMENTS_S)
+            if not threading.main_thread().is_alive():  # a trainer that fails ends its children
+                raise SystemExit
+        (child,) = children.values()
+        raise RuntimeError(f"its process, which runs the rewards, {ending(child.exitcode or 0)} at the second try.")
 
     def _write(self, new_examples: list[dict[str, Any]]) -> None:
         """Whole files, by rename: on Jobs they are on the mount. eval.jsonl goes last, and says what counts."""

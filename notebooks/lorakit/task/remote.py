@@ -1,12 +1,11 @@
-"""Scores one adapter on a run's held-out problems, with the run's own replicas. Runs in a process of its own."""
+"""Generating on a run's replicas: the request that training and evaluation share, and one whole evaluation."""
 
 import asyncio
 import contextlib
-import faulthandler
 import functools
 import pickle
 import secrets
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,48 @@ from .. import notes, runfolder
 from ..errors import RunError
 from ..imports import uncollected
 from ..recipe import Recipe
+from ..trl_fields import SAMPLING
+from .calls import _give_process_to_users_code
 from .chat import Chat, Conversation, Turn
 from .replies import load_tokenizer
-from .scores import Try, grade
+from .scores import Try, _grade_in_time
 from .tools import Toolbox
-from .user_reward import HUNG_S, reward_of
+from .user_reward import reward_of
 
 REQUEST_TIMEOUT_S = 600  # as TRL's, and longer than the proxy takes to give up on a load
-WAITS_S = (0.5, 1, 2, 4, 8, 16, 16, 16)  # between the tries of a request
+WAITS_S = (0.5, 1, 2, 4, 8, 16, 16, 16)  # between the tries of an evaluation's request
+
+
+async def _complete(session: aiohttp.ClientSession, server: str, recipe: Recipe, model: str, prompt: list[int]) -> Turn:
+    """One try. Every setting is sent, or a replica could take the model's own default for it."""
+    body = {"model": model, "prompt": prompt, "return_token_ids": True, "logprobs": 0}
+    body |= {"max_tokens": recipe.max_tokens, "temperature": recipe.temperature, **SAMPLING, **recipe.sampling}
+    body["min_p"] = body["min_p"] or 0.0
+    response = await _post(session, f"{server}/v1/completions", body, recipe.trl.get("request_timeout"))
+    (choice,) = (await response.json())["choices"]
+    replica = response.headers.get("X-Lorasync-Replica")
+    number = response.headers.get("X-Lorasync-Served-Model", model).rpartition("-v")[2]
+    ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    return Turn(prompt, ids, logprobs, int(replica) if replica else None, int(number) if number.isdigit() else 0)
+
+
+async def _post(session: aiohttp.ClientSession, url: str, body: Any, timeout_s: Any = None) -> aiohttp.ClientResponse:
+    """Raises RunError if the request itself is refused, and aiohttp's errors for trouble that may pass."""
+    limit = aiohttp.ClientTimeout(total=timeout_s or REQUEST_TIMEOUT_S)
+    async with session.post(url, json=body, timeout=limit) as response:
+        text = await response.text()
+    if response.status == 200:
+        return response
+    kind = RunError if response.status < 500 else aiohttp.ClientError
+    raise kind(f"POST {response.url.path}: {response.status} {text[:400]}")
 
 
 class _HeldOut:
+    """What the evaluator's process keeps from one evaluation to the next."""
+
     def __init__(self, out: Path, pickled_chat: bytes | None) -> None:
         notes.write_to_log()
+        _give_process_to_users_code()
         recipe = Recipe(**runfolder.read_run(out)["recipe"])
         with uncollected():
             if pickled_chat:
@@ -39,88 +67,53 @@ class _HeldOut:
         self.problems = runfolder.read_rows(out / runfolder.EVAL_PROBLEMS)
         self.reward = reward_of(recipe, self.chat.stops, out)
         self.toolbox = Toolbox(recipe, out)
-        self.runner = asyncio.Runner()  # an environment may hold on to its event loop
 
 
-_held_out = functools.cache(_HeldOut)  # the process serves every evaluation of its run
+_held_out = functools.cache(_HeldOut)
 
 
 def try_on_replicas(out: Path, server: str, adapter: Path, pickled_chat: bytes | None = None) -> list[list[Try]]:
-    """Each held-out problem's tries."""
-    task = _held_out(out, pickled_chat)
-    groups = []
-    for problem, talks in zip(task.problems, task.runner.run(_generate(task, server, adapter)), strict=True):
-        with _unless_it_hangs():
-            groups.append(grade(task.reward, problem, talks))
-    return groups
+    """Each held-out problem's tries. Call it in a process of its own."""
+    return asyncio.run(_evaluate(_held_out(out, pickled_chat), server, adapter))
 
 
-@contextlib.contextmanager
-def _unless_it_hangs() -> Iterator[None]:
-    faulthandler.dump_traceback_later(HUNG_S, exit=True)  # works even if the user's code holds the interpreter's lock
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-async def _generate(task: _HeldOut, server: str, adapter: Path) -> list[list[Conversation]]:
-    recipe = task.recipe
-    name = f"lorasync-eval-{secrets.token_hex(4)}-once"  # never TRL's: a retired one of those gets newer weights
-    sampling = {"model": name, "max_tokens": recipe.max_tokens, "temperature": recipe.temperature, **recipe.sampling}
-    groups: list[list[Conversation]] = [[] for _ in task.problems]
-    work = (pair for pair in zip(groups, task.problems, strict=True) for _ in range(recipe.group_size))
-    timeout = aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_S)
-    settings: dict[str, Any] = {"connector": aiohttp.TCPConnector(limit=0), "headers": {"X-Lorasync-Purpose": "eval"}}
-
-    async def one_after_another(session: aiohttp.ClientSession) -> None:
-        for group, problem in work:
-            with _unless_it_hangs() if recipe.environment else contextlib.nullcontext():
-                talk = task.toolbox.begin(task.chat, problem)
-            while talk.next_prompt:
-                talk.add(await _complete(session, sampling, talk.next_prompt))
-                await talk.call_tools()
-            await task.toolbox.end(talk)
-            group.append(talk)
-
-    async with aiohttp.ClientSession(server, timeout=timeout, **settings) as session:
-        tasks = []
+async def _evaluate(task: _HeldOut, server: str, adapter: Path) -> list[list[Try]]:
+    # Never a name like TRL's: a retired one of those gets newer weights.
+    adapter_name = {"lora_name": f"lorasync-eval-{secrets.token_hex(4)}-once"}
+    connector, headers = aiohttp.TCPConnector(limit=0), {"X-Lorasync-Purpose": "eval"}
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
         try:
-            await _post(session, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(adapter)}, waits=())
-            # Half as many as training has in flight, so that training keeps most of the replicas.
-            tasks = [asyncio.create_task(one_after_another(session)) for _ in range(max(1, recipe.in_flight // 2))]
-            await asyncio.gather(*tasks)
+            await _post(session, f"{server}/v1/load_lora_adapter", adapter_name | {"lora_path": str(adapter)})
+            one_try = functools.partial(_complete, session, server, task.recipe, adapter_name["lora_name"])
+            groups = await _play_all(task, functools.partial(_patiently, one_try))
         finally:
-            for each in tasks:
-                each.cancel()
-            with contextlib.suppress(RunError):
-                await _post(session, "/v1/unload_lora_adapter", {"lora_name": name}, waits=())
+            with contextlib.suppress(RunError, aiohttp.ClientError, OSError):
+                await _post(session, f"{server}/v1/unload_lora_adapter", adapter_name)
+    pairs = zip(task.problems, groups, strict=True)
+    return [await _grade_in_time(task.reward, problem, talks, task.recipe.solved_by) for problem, talks in pairs]
+
+
+async def _play_all(task: _HeldOut, generate: Callable[[list[int]], Awaitable[Turn]]) -> list[list[Conversation]]:
+    groups: list[list[Conversation]] = [[] for _ in task.problems]
+    work = (pair for pair in zip(groups, task.problems, strict=True) for _ in range(task.recipe.group_size))
+
+    async def one_after_another() -> None:
+        for group, problem in work:
+            group.append(await task.toolbox._play(task.chat, problem, generate))
+
+    # Half as many as training has in flight, so that training keeps most of the replicas.
+    lanes = [asyncio.create_task(one_after_another()) for _ in range(max(1, task.recipe.in_flight // 2))]
+    try:
+        await asyncio.gather(*lanes)
+    finally:
+        for lane in lanes:
+            lane.cancel()
     return groups
 
 
-async def _complete(session: aiohttp.ClientSession, sampling: dict[str, Any], prompt: list[int]) -> Turn:
-    body = sampling | {"prompt": prompt, "return_token_ids": True}
-    response = await _post(session, "/v1/completions", body, WAITS_S)
-    if other := response.headers.get("X-Lorasync-Served-Model"):
-        raise RunError(f"A request was answered by {other}.")
-    (choice,) = (await response.json())["choices"]
-    return Turn(prompt, choice["token_ids"], replica=int(response.headers["X-Lorasync-Replica"]))
-
-
-async def _post(
-    session: aiohttp.ClientSession, path: str, body: dict[str, Any], waits: tuple[float, ...]
-) -> aiohttp.ClientResponse:
-    for wait_s in (0, *waits):
+async def _patiently(one_try: Callable[[list[int]], Awaitable[Turn]], prompt: list[int]) -> Turn:
+    for wait_s in WAITS_S:
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            return await one_try(prompt)
         await asyncio.sleep(wait_s)
-        try:
-            async with session.post(path, json=body) as response:
-                text = await response.text()
-        except (aiohttp.ClientError, OSError) as error:
-            trouble = str(error) or type(error).__name__
-            continue
-        if response.status == 200:
-            return response
-        trouble = f"{response.status} {text[:400]}"
-        if response.status < 500:
-            break
-    raise RunError(f"POST {path}: {trouble}")
+    return await one_try(prompt)

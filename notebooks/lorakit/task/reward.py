@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import json
 import logging
 import re
@@ -131,7 +132,7 @@ def score(
     reward: Callable[..., Any], problem: Mapping[str, Any], texts: Sequence[Any], ids: Sequence[Sequence[int]]
 ) -> Any:
     """Call a reward function on one problem's completions, as TRL does. Each is a text, or a list of messages."""
-    columns = {name: [value] * len(texts) for name, value in problem.items()}
+    columns = {name: [copy.deepcopy(value) for _ in texts] for name, value in problem.items()}  # it may change them
     completions = [[{"role": "assistant", "content": text}] if isinstance(text, str) else text for text in texts]
     return reward(prompts=columns.pop("prompt"), completions=completions, completion_ids=list(ids), **columns)
 

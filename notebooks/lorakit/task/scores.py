@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from ..errors import RunError
+from .calls import _timed
 from .chat import BROKEN_OFF, Conversation
 from .replies import as_text
 from .reward import score
@@ -23,28 +24,41 @@ class Try(NamedTuple):
     tokens: int
     finish_reason: str
     replica: int | None = None
-    rewards: dict[str, float | None] | None = None  # unweighted, if there are several
+    rewards: dict[str, float | None] | None = None  # unweighted, if there are several or weights
+    right: bool | None = None  # as the deciding reward has it
 
     @property
     def solved(self) -> bool:
-        return (self.reward or 0) >= SOLVED
+        return (self.reward or 0) >= SOLVED if self.right is None else self.right
 
 
-def grade(reward: Callable[..., Any], problem: Mapping[str, Any], talks: Sequence[Conversation]) -> list[Try]:
-    """As in training, an environment's reward is added to the others."""
+def grade(
+    reward: Callable[..., Any], problem: Mapping[str, Any], talks: Sequence[Conversation], solved_by: str = ""
+) -> list[Try]:
+    """An environment's reward is added to the others. The first reward says what is solved, unless one is named."""
 
-    def with_their_prompts(**columns: Any) -> Any:  # an environment may open each conversation differently
-        return reward(**columns | {"prompts": [talk.prompt for talk in talks]})
+    def of_these_talks(**columns: Any) -> Any:
+        columns["prompts"] = [talk.prompt for talk in talks]  # an environment may open each one differently
+        if hasattr(reward, "label"):  # a recipe's; any other function gets only what TRL would pass
+            columns.setdefault("completion_texts", [talk._written for talk in talks])
+        return reward(**columns)
 
-    values = score(with_their_prompts, problem, [talk.completion for talk in talks], [talk.ids for talk in talks])
+    values = score(of_these_talks, problem, [talk.completion for talk in talks], [talk.ids for talk in talks])
     parts = getattr(reward, "parts", {getattr(reward, "__name__", "reward"): values})
     tries = []
     for number, talk in enumerate(talks):
         each = {name: part[number] for name, part in parts.items()} | talk.own_rewards
         value = total([values[number], *talk.own_rewards.values()])
-        text = as_text(talk.completion)
-        tries.append(Try(text, value, len(talk.ids), talk.ending, talk.replica, each if len(each) > 1 else None))
+        judges = each | {"total": value, "environment": total(list(talk.own_rewards.values()))}
+        deciding = judges.get(solved_by, next(iter(judges.values())))
+        one = Try(as_text(talk.completion), value, len(talk.ids), talk.ending, talk.replica)
+        is_a_sum = len(each) > 1 or hasattr(reward, "parts")
+        tries.append(one._replace(rewards=each if is_a_sum else None, right=(deciding or 0) >= SOLVED))
     return tries
+
+
+async def _grade_in_time(reward: Any, problem: Mapping[str, Any], talks: Sequence[Conversation], by: str) -> list[Try]:
+    return await _timed(f"reward={reward.label}", lambda: grade(reward, problem, talks, by))
 
 
 def pass_at_k(tries: int, solved: int, k: int) -> float:

@@ -1,14 +1,16 @@
-"""A recipe's tools and environment. In training TRL deals out the environments; elsewhere this does, by its rules."""
+"""A recipe's tools and environment, by TRL's rules, and the one loop that plays a rollout with them."""
 
 import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
 from ..recipe import Recipe
-from .chat import Chat, Conversation
+from .calls import _timed
+from .chat import Chat, Conversation, Turn
 from .code import Code, load
 from .lengths import Problem
 from .prompts import Message
@@ -34,8 +36,24 @@ class Toolbox:
     def blaming(self) -> contextlib.AbstractContextManager[None]:
         return _blaming("environment", self.code)
 
+    async def _play(
+        self, chat: Chat, problem: Problem, generate: Callable[[list[int]], Awaitable[Turn]]
+    ) -> Conversation:
+        """One whole rollout. Training, evaluation and sampling differ only in `generate`."""
+        if self.environment:
+            talk = self._talk(chat, *await _timed(f"reset of {self.code.label}", lambda: self.opening(problem)))
+        else:
+            talk = self.begin(chat, problem)
+        while talk.next_prompt:
+            talk.add(await generate(talk.next_prompt))
+            await talk.call_tools()
+        await self.end(talk)
+        return talk
+
     def begin(self, chat: Chat, problem: Problem) -> Conversation:
-        prompt, tools, environment = self.opening(problem)
+        return self._talk(chat, *self.opening(problem))
+
+    def _talk(self, chat: Chat, prompt: list[Message], tools: list[Any], environment: Any) -> Conversation:
         talk = Conversation(chat, prompt, tools)
         self._in_use[talk] = environment
         return talk
@@ -46,8 +64,11 @@ class Toolbox:
             return problem["prompt"], self.tools, None
         *earlier, last = problem["prompt"]
         with self.blaming():
-            environment = self._idle.pop() if self._idle else self.environment()
-            observation = environment.reset(**problem)
+            try:
+                environment = self._idle.pop()
+            except IndexError:  # asking first would race with other rollouts' threads
+                environment = self.environment()
+            observation = environment.reset(**copy.deepcopy(problem))  # it may use up what it is given
             last = last | {"content": last["content"] + ("" if observation is None else observation)}
         methods = inspect.getmembers(environment, inspect.ismethod)
         own = [method for name, method in methods if name not in ("reset", "get_reward") and name[0] != "_"]
@@ -63,8 +84,7 @@ class Toolbox:
         if not hasattr(environment, "get_reward"):
             return {}
         with self.blaming():
-            reward = environment.get_reward()
-            (number,) = as_numbers([await reward if inspect.isawaitable(reward) else reward], 1)
+            (number,) = as_numbers([await _timed(f"get_reward of {self.code.label}", environment.get_reward)], 1)
         return {type(environment).__name__: number}
 
 
@@ -72,5 +92,7 @@ class Toolbox:
 def _blaming(key: str, code: Code) -> Iterator[None]:
     try:
         yield
+    except RewardError:
+        raise
     except (Exception, SystemExit) as error:
         raise RewardError(f"{key}={code.label} failed:\n{code.explain(error)}") from error

@@ -8,11 +8,13 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
 from ..recipe import Recipe
+from .calls import _give_process_to_users_code
 from .reward import score
 from .tools import Toolbox
 from .user_reward import rewards_of
@@ -20,10 +22,13 @@ from .user_reward import rewards_of
 
 def rewards(trial: dict[str, Any]) -> list[list[float | None]]:
     """For each reward, its value for every reply."""
-    values = []
+    values: list[list[float | None]] = []
     for reward in rewards_of(Recipe(**trial["recipe"]), trial["stops"], _folder(trial)).values():
         reward.strict = True
-        values.append([value for group in trial["groups"] for value in score(reward, *group)])
+        values.append([])
+        for problem, replies, ids in trial["groups"]:
+            texts = [reply if isinstance(reply, str) else "" for reply in replies]
+            values[-1] += score(partial(reward, completion_texts=texts), problem, replies, ids)
     return values
 
 
@@ -57,6 +62,7 @@ def _folder(trial: dict[str, Any]) -> Path | None:
 
 
 if __name__ == "__main__":
+    _give_process_to_users_code()
     file = Path(sys.argv[1])
     asked = json.loads(file.read_text())
     try:

@@ -1,24 +1,23 @@
 """A recipe's reward, in a form that can be sent to another process and that never fails in silence."""
 
-import asyncio
 import functools
 import inspect
 import itertools
 import math
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
 from ..recipe import Recipe
+from ._overlap import overlap
+from .calls import HUNG_S as HUNG_S
+from .calls import SLOW_S as SLOW_S
+from .calls import _awaited
 from .code import Code, load
 from .replies import as_text
 from .reward import BoxedReward
-
-SLOW_S = 10.0  # for one group: worth a warning
-HUNG_S = 280.0  # just before TRL gives up, with no word of the reward
 
 
 class FileReward:
@@ -35,11 +34,20 @@ class FileReward:
         return load(self.path, self.__name__)
 
     def __call__(self, **columns: Any) -> list[float | None]:
-        rewards = self._function(**columns)
-        if inspect.iscoroutine(rewards):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already has an event loop
-                rewards = thread.submit(asyncio.run, rewards).result()
-        return rewards
+        return _awaited(self._function(**_taken_by(self._function, columns)))
+
+
+def _taken_by(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """A function with no **kwargs gets only what it names."""
+    parameters = inspect.signature(function).parameters.values()
+    by_name = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    if missing := [each.name for each in by_name if each.default is each.empty and each.name not in columns]:
+        raise TypeError(
+            f"it wants {', '.join(missing)}, and a reward here is given {', '.join(columns)}. "
+            "Rename or remove that argument, or add such a column to the data set."
+        )
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return columns if takes_all else {each.name: columns[each.name] for each in by_name if each.name in columns}
 
 
 class CheckedReward:
@@ -105,7 +113,8 @@ def rewards_of(recipe: Recipe, stops: Collection[int], folder: Path | None = Non
     names = [code.name for code in codes]
     rewards = {}
     for number, code in enumerate(codes, 1):
-        reward = BoxedReward(recipe.max_tokens, stops) if code.label == "boxed" else FileReward(code.path, code.name)
+        built_in: dict[str, Any] = {"boxed": BoxedReward(recipe.max_tokens, stops), "overlap": overlap}
+        reward = built_in.get(code.label) or FileReward(code.path, code.name)
         name = code.name if names.count(code.name) == 1 else f"{code.name}_{number}"
         rewards[name] = CheckedReward(reward, code.label)
     return rewards

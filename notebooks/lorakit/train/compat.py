@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
+from accelerate import PartialState  # type: ignore[import-untyped]
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
 from trl.experimental.async_grpo import async_rollout_worker as worker_module
 from trl.experimental.async_grpo.vllm_client import VLLMClient
@@ -42,6 +42,11 @@ class Client(VLLMClient):
         super().wait_for_server_ready(poll_interval_s)
 
 
+def _reduce_metric(key: str, values: list[Any], trls: Any = trainer_module._reduce_metric) -> float:
+    """TRL sums a metric or takes its maximum by its name, which for a reward such as `total_score` is the user's."""
+    return trls("reward" if key.startswith("rewards/") else key, values)
+
+
 def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> None:
     """`attention=None` keeps TRL's FlashAttention-3. SDPA is safe: transformers splits packed rows by position."""
 
@@ -54,6 +59,7 @@ def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> No
         return model
 
     trainer_module.create_model_from_path = create_model
+    trainer_module._reduce_metric = _reduce_metric
     trainer_module.AsyncRolloutWorker = RolloutWorker
     trainer_module.VLLMClient = Client
     worker_module.is_vllm_available = lambda: True  # the worker only ever speaks HTTP

@@ -32,6 +32,8 @@ def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOC
         "trackio_static_space_id": False,
         "hub_private_repo": True,
         "disable_tqdm": True,
+        # Otherwise a turn gets no gradient from the first token that the template spells differently.
+        "fork_threshold_tokens": 0,
     }
     fields = defaults | {field: getattr(recipe, key) for field, key in OWNED.items()} | recipe.trl
     if fields.get("warmup_steps") and fields.get("lr_scheduler_type", "constant") == "constant":

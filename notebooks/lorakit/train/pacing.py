@@ -5,6 +5,7 @@ that above the number it has taken, so some group is always allowed to start, wh
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from ..recipe import Recipe
 
 POLL_S = 0.005
 GRACE_S = 0.2  # for a version that is on its way, which makes the next rollouts a whole sync younger
+_GRACE_SHARE = 0.25  # or this much of the time since the last version, if that is more
 
 
 class Allowance(TrainerCallback):
@@ -60,7 +62,7 @@ class Gate:
     def __init__(self, pace: Any, group_size: int, served_version: Callable[[], int]) -> None:
         self._pace, self._group_size, self._served_version = pace, group_size, served_version
         self._surplus = 0  # a conversation may make several samples, or none
-        self._awaited_version = 0
+        self._awaited_version, self._awaited_at = 0, math.inf
         self._first_in_line = asyncio.Lock()
 
     async def admit(self, group: int) -> None:
@@ -68,7 +70,9 @@ class Gate:
             while group * self._group_size + self._surplus >= self._pace.limit:
                 await asyncio.sleep(POLL_S)
             if self._pace.newest_version > self._awaited_version:
-                self._awaited_version, deadline = self._pace.newest_version, time.monotonic() + GRACE_S
+                now = time.monotonic()
+                deadline = now + max(GRACE_S, (now - self._awaited_at) * _GRACE_SHARE)
+                self._awaited_version, self._awaited_at = self._pace.newest_version, now
                 while self._served_version() < self._awaited_version and time.monotonic() < deadline:
                     await asyncio.sleep(POLL_S)
 

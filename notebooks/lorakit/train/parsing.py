@@ -18,8 +18,12 @@ def chat_of(recipe: Recipe, tokenizer: Any, stops: tuple[int, ...]) -> Chat:
             if recipe.has_tools:
                 raise _no_tools(recipe, "TRL does not know its template, and it has no response_template") from None
             return Chat.of(recipe, tokenizer, stops)
+    fields = _fields_in_use(tokenizer, recipe.has_tools)
+    if list(fields) == ["content"] and not recipe.has_tools:
+        return Chat.of(recipe, tokenizer, stops)
+    tokenizer.response_template = tokenizer.response_template | {"fields": fields}
     if recipe.has_tools:
-        if "tool_calls" not in tokenizer.response_template["fields"] or not templates.supports_tool_calling(tokenizer):
+        if "tool_calls" not in fields or not templates.supports_tool_calling(tokenizer):
             raise _no_tools(recipe, "its templates have no place for a call and its result")
         if not templates.is_chat_template_prefix_preserving(tokenizer):
             try:
@@ -27,6 +31,16 @@ def chat_of(recipe: Recipe, tokenizer: Any, stops: tuple[int, ...]) -> Chat:
             except ValueError:
                 raise _no_tools(recipe, "its chat template rewrites earlier turns") from None
     return Chat.of(recipe, tokenizer, stops, templates.parse_response)
+
+
+def _fields_in_use(tokenizer: Any, has_tools: bool) -> dict[str, Any]:
+    """A parser cuts out what it knows. With no tools a call stays text, as do the tags of a non-thinking model."""
+    thinks = any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
+    unused = [*(() if has_tools else ["tool_calls"]), *(() if thinks else ["reasoning_content"])]
+    fields = {name: field for name, field in tokenizer.response_template["fields"].items() if name not in unused}
+    if "content" in fields:  # or the text after a thought or a call would replace the text before it
+        fields["content"] = fields["content"] | {"repeats": True, "join": "\n"}
+    return fields
 
 
 def _no_tools(recipe: Recipe, why: str) -> InputError:

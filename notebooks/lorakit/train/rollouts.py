@@ -1,7 +1,7 @@
-"""TRL's rollout loop, made to keep pace, to outlive its tools, and to say where each sample came from."""
+"""TRL's rollout loop, made to keep pace, to play and grade as evaluation does, and to say who made each sample."""
 
 import asyncio
-import inspect
+import itertools
 import logging
 import math
 import os
@@ -9,23 +9,22 @@ import textwrap
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
 from trl.experimental.async_grpo import async_rollout_worker as trl
 
 from .. import runfolder
-from ..errors import RewardError
+from ..errors import RunError
 from ..recipe import Recipe
+from ..task.calls import _give_process_to_users_code
 from ..task.chat import BROKEN_OFF, Chat, Conversation, Turn
+from ..task.remote import _complete
 from ..task.replies import as_text
 from ..task.reward import grader_failures
+from ..task.scores import Try, _grade_in_time
 from ..task.tools import Toolbox
-from ..task.user_reward import WeightedRewards, as_numbers
-from ..trl_fields import SAMPLING
 from .pacing import Gate
 
 log = logging.getLogger(__name__)
@@ -57,79 +56,61 @@ class _Samples(list[Any]):
     talk: Conversation
 
 
-class _Pool(list[Any]):
-    """TRL's idle environments. One whose tool never returned may still be changing, and is not taken back."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.spoiled: list[Any] = []
-
-    def append(self, environment: Any) -> None:
-        if not any(environment is other for other in self.spoiled):
-            super().append(environment)
-
-
 class Loop(trl._AsyncRolloutLoop):
-    """Runs in the worker's process, which is the only one of the trainer's to run the user's code."""
+    """Runs in the worker's process, which is the only one of the trainer's to run the user's code.
 
-    def __init__(self, *, out: Path, chat: Chat, scoring_since: Any, pace: Any, **settings: Any) -> None:
-        recipe = Recipe(**runfolder.read_run(out)["recipe"])
-        self._toolbox = toolbox = Toolbox(recipe, out)
-        super().__init__(**settings | {"tools": toolbox.tools, "environment_factory": toolbox.environment})
-        self._pool = _Pool(self._environment_pool[None] if toolbox.environment else [])
-        self._environment_pool: dict[None, _Pool] = {None: self._pool}
-        self._chat, self._sampling, self._scoring_since = chat, recipe.sampling, scoring_since
-        self._gate = Gate(pace, recipe.group_size, lambda: self.model_version) if recipe.lookahead else None
+    TRL keeps the slots, the queues and the advantages. It never sees the tools or the environment, which it would
+    run on its own event loop, or the problems, whose columns Arrow would change.
+    """
+
+    def __init__(self, *, out: Path, chat: Chat, pace: Any, scoring_since: Any = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._recipe = recipe = Recipe(**runfolder.read_run(out)["recipe"])
+        self._problems = runfolder.read_rows(out / runfolder.PROBLEMS)
         self._first_group = settings["dataset_start_index"]
+        self._chat, self._toolbox = chat, Toolbox(recipe, out)
+        (self._reward,) = settings["reward_funcs"]
+        self._gate = Gate(pace, recipe.group_size, lambda: self.model_version) if recipe.lookahead else None
         self._grader_failures = self._generating = 0
         self._broken_off: Counter[str] = Counter()
 
     async def _run_loops(self, stop_event: asyncio.Event) -> None:
         try:
             await super()._run_loops(stop_event)
-        except RewardError as error:
+        except RunError as error:
             log.error("%s", error)
-        except (Exception, SystemExit) as error:  # such as an environment's, in `reset`
+        except Exception as error:
             logging.exception("The rollout worker's traceback:")
-            log.error("The rollout worker failed:\n%s", self._toolbox.code.explain(error))
+            log.error("The rollout worker failed: %r", error)
         os._exit(EXPLAINED)  # a reward's threads must not keep it alive
 
-    async def _generate_one(
-        self, prompt: list[Any], tool_dict: dict[str, Callable[..., Any]], tools: Any, group_id: int = 0
-    ) -> Any:
-        """TRL's own would go on after a tool's failure, wait for ever on a tool, and die at the context's end."""
+    def _problem(self, group_id: int) -> dict[str, Any]:
+        return self._problems[(self._first_group + group_id) % len(self._problems)]
+
+    def _repeat_iterator(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for group_id in itertools.count():
+            yield from [(group_id, {"prompt": self._problem(group_id)["prompt"]})] * self.num_generations
+
+    async def _generate_one(self, prompt: Any, tool_dict: Any, tools: Any, group_id: int = 0) -> Any:
         if self._gate:
             await self._gate.admit(group_id)
         started = time.monotonic()
         self._generating += 1
-        talk = Conversation(self._chat, prompt, list(tool_dict.values()))
-        while talk.next_prompt:
-            request = partial(self._complete, talk.next_prompt)
-            talk.add(await self._retry(request, label="POST /v1/completions", max_attempts=40))
-            await talk.call_tools()
+        talk = await self._toolbox._play(self._chat, self._problem(group_id), self._take_turn)
         self._generating -= 1
 
         turns = [trl.TurnRecord(turn.prompt_ids, turn.ids, turn.logprobs) for turn in talk.turns]
         sequences, tally = trl._chain_to_sequences(turns, uuid.uuid4().hex, self._fork_threshold_tokens)
         self._count(talk, len(sequences), tally, time.monotonic() - started)
-        if talk.ending == "tool_timeout":
-            self._pool.spoiled += [tool.__self__ for tool in tool_dict.values() if inspect.ismethod(tool)]
         samples = _Samples(sequences)
         samples.talk = talk
         return talk.completion, talk.ids, samples, talk.calls, talk.failed_calls, None
 
-    async def _complete(self, prompt_ids: list[int]) -> Turn:
-        body = {"model": self._request_model, "prompt": prompt_ids, "return_token_ids": True, "logprobs": 0}
-        body |= {"max_tokens": self.max_tokens, "temperature": self.temperature}
-        body |= {key: value for key, value in (SAMPLING | self._sampling).items() if value is not None}
-        url, limit = f"{self.vllm_server_url}/v1/completions", aiohttp.ClientTimeout(total=self.request_timeout)
-        async with self.session.post(url, json=body, timeout=limit) as response:
-            response.raise_for_status()
-            (choice,) = (await response.json())["choices"]
-        replica = response.headers.get("X-Lorasync-Replica")
-        version = int(response.headers.get("X-Lorasync-Served-Model", body["model"]).rpartition("-v")[2])
-        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-        return Turn(prompt_ids, ids, logprobs, None if replica is None else int(replica), version)
+    async def _take_turn(self, prompt: list[int]) -> Turn:
+        def one_try() -> Any:
+            return _complete(self.session, self.vllm_server_url, self._recipe, self._request_model, prompt)
+
+        return await self._retry(one_try, label="A rollout", max_attempts=40)
 
     def _count(self, talk: Conversation, samples: int, tally: dict[str, float], seconds: float) -> None:
         ids, ending = talk.ids, talk.ending
@@ -139,9 +120,11 @@ class Loop(trl._AsyncRolloutLoop):
             self._counters[f"rollout/ended_by_{ending}_total"] += 1
             self._broken_off[ending] += 1
             if str(self._broken_off[ending]).rstrip("0") == "1":  # the 1st, the 10th, the 100th...
-                last_words = textwrap.shorten(as_text(talk.completion[-1:]), 200)
-                message = "A rollout ended because %s (%d so far). Its last message: %s"
-                log.warning(message, BROKEN_OFF[ending], self._broken_off[ending], last_words)
+                last = talk.completion[-1]
+                speaker, words = last.get("name", "the model"), textwrap.shorten(as_text([last]), 200)
+                message = "A rollout ended because %s (%d so far). Its last message, from %r: %r"
+                log.warning(message, BROKEN_OFF[ending], self._broken_off[ending], speaker, words)
+        self.tools = list(talk.tools)  # TRL asks only whether there are any
         self._push_rollout_metrics(
             turns=len(talk.turns),
             sequences=samples,
@@ -155,11 +138,9 @@ class Loop(trl._AsyncRolloutLoop):
         talks = [sequences.talk for sequences in group.completions_sequences]
         if self._gate:  # TRL noted the version before the group waited for its turn
             group.model_version = min((turn.version for talk in talks for turn in talk.turns), default=0)
-        with self._toolbox.blaming():
-            as_numbers([reward for _, reward in group.env_rewards], len(group.env_rewards))
-        self._scoring_since.value = time.time()
+        tries = await _grade_in_time(self._reward, self._problem(group.group_id), talks, self._recipe.solved_by)
+        self.reward_funcs = [lambda **_: [one.reward for one in tries]]
         samples = await super()._score_group(group)
-        self._scoring_since.value = 0.0
         self._inflight = self._generating  # without those that wait for their turn
         if self._gate:
             self._gate.scored(len(samples))
@@ -169,47 +150,44 @@ class Loop(trl._AsyncRolloutLoop):
 
         rows: list[dict[str, Any]] = []
         unlabelled = iter(samples)
-        for number, sequences in enumerate(group.completions_sequences):
-            own = [next(unlabelled) for _ in sequences]
-            for sample in own:
-                sample.metrics = self._figures(sample.metrics, sequences.talk, number)
+        for sequences, talk, one in zip(group.completions_sequences, talks, tries, strict=True):
+            for number, sample in enumerate(itertools.islice(unlabelled, len(sequences))):
+                # A rollout that forks into several samples must still count once in the curves.
+                sample.metrics = Figures() if number else self._figures(sample.metrics["reward_std"], talk, one)
+                sample.metrics.origin = Origin(talk.replica, min(turn.version for turn in talk.turns), talk.ending)
                 sample.metrics.group_rows = rows if sample is samples[0] else []
-            if own:
-                rows.append(self._row(group, own[0], sequences.talk))
+                rows += [] if number else [self._row(group.group_id, sample, talk, one)]
         return samples
 
-    def _figures(self, metrics: dict[str, float], talk: Conversation, number: int) -> Figures:
-        figures = Figures(metrics)
-        figures.origin = Origin(talk.replica, min(turn.version for turn in talk.turns), talk.ending)
-        (reward,) = self.reward_funcs
-        if isinstance(reward, WeightedRewards):
-            del figures[f"rewards/{reward.__name__}"]
-            for name, values in reward.parts.items():
-                value = values[number]
-                figures[f"rewards/{name}"] = math.nan if value is None else value
-        if self.tools:  # TRL leaves these out of a group with no call, which would hide the model that never calls
-            figures["tools/call_frequency"] = talk.calls
-            figures["tools/failure_frequency"] = talk.failed_calls / max(1, talk.calls)
-        return figures
+    def _each_reward(self, one: Try) -> dict[str, float | None]:
+        return one.rewards or {self._reward.__name__: one.reward}
 
-    def _row(self, group: Any, sample: Any, talk: Conversation) -> dict[str, Any]:
-        scores = {key: None if value != value else value for key, value in sample.metrics.items()}  # JSON has no NaN
-        answers = group.reward_kwargs.get("answer")
+    def _figures(self, reward_std: float, talk: Conversation, one: Try) -> Figures:
+        values = {f"rewards/{name}": value for name, value in self._each_reward(one).items()}
+        values |= {"reward": one.reward, "reward_std": reward_std}
+        if talk.tools:  # TRL leaves these out of a group with no call, which would hide the model that never calls
+            values["tools/call_frequency"] = talk.calls
+            values["tools/failure_frequency"] = talk.failed_calls / max(1, talk.calls)
+        return Figures({name: math.nan if value is None else value for name, value in values.items()})
+
+    def _row(self, group_id: int, sample: Any, talk: Conversation, one: Try) -> dict[str, Any]:
+        problem = self._problem(group_id)
         turns = [{"replica": turn.replica, "version": turn.version, "tokens": len(turn.ids)} for turn in talk.turns]
         return {
-            "group": self._first_group + group.group_id,
+            "group": self._first_group + group_id,
             "prompt": as_text(talk.prompt),
-            **({"answer": answers[0]} if answers else {}),
-            "completion": as_text(talk.completion),
-            "reward": scores["reward"],
-            "rewards": {key.removeprefix("rewards/"): scores[key] for key in scores if key.startswith("rewards/")},
+            **({"answer": problem["answer"]} if "answer" in problem else {}),
+            "completion": one.completion,
+            "reward": one.reward,
+            "rewards": self._each_reward(one),
             "advantage": round(sample.advantage, 4),
-            "tokens": len(talk.ids),
+            "tokens": one.tokens,
             **sample.metrics.origin._asdict(),
-            **({"turns": turns} if self.tools else {}),
+            **({"turns": turns} if talk.tools else {}),
         }
 
 
 def generate(settings: dict[str, Any], shared: dict[str, Any]) -> None:
     """The worker's process, from `WorkerProcess.begin` to its end."""
+    _give_process_to_users_code()
     trl._child_main(Loop, settings, **shared)

@@ -24,6 +24,7 @@ from ..task.evaluator import Evaluator, snapshot_folder
 from ..task.layers import text_model_name
 from ..task.user_reward import reward_of
 from . import compat, recording
+from ._shared_prompts import share_prompts
 from .config import grpo_config
 from .fast_step import skip_zero_advantages, speed_up
 from .guards import FiniteWeights, NoSignal
@@ -63,7 +64,6 @@ def build_trainer(
     run = runfolder.read_run(out)
     recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
     model = recipe.model_in(out)
-    problems = runfolder.read_rows(out / runfolder.PROBLEMS)
     tokenizer = chat.tokenizer
     if not chat.parse:
         tokenizer = compat.plain_responses(tokenizer, chat.stops)
@@ -76,14 +76,14 @@ def build_trainer(
     args = grpo_config(recipe, out, server, gpu)
     adapter = lora_config(recipe, not_adapted(model, resume))
 
-    compat.patch_trl(attention=None if gpu else "sdpa", untie_head=sharded)
+    compat.patch_trl(attention=recipe.attention or (None if gpu else "sdpa"), untie_head=sharded)
     async_grpo_trainer.AsyncRolloutWorker = watched(worker, out=out, chat=chat)
     set_seed(recipe.seed)  # TRL draws the adapter before it seeds
     trainer = AsyncGRPOTrainer(
         model=model,
         args=args,
         peft_config=adapter,
-        train_dataset=Dataset.from_list(problems, on_mixed_types="use_json"),
+        train_dataset=Dataset.from_dict({"prompt": [""]}),  # the worker reads the problems itself
         reward_funcs=reward_of(recipe, chat.stops, out),
         processing_class=tokenizer,
         callbacks=[FiniteWeights(), NoSignal()],
@@ -106,11 +106,15 @@ def _confirm_adapter_sync(trainer: Any, worker: WorkerProcess | None) -> None:
 def _add_records_and_options(
     trainer: Any, recipe: Recipe, records: Path, worker: WorkerProcess | None, attempt: int
 ) -> None:
-    if recipe.lookahead and worker:
-        Allowance(trainer, recipe, worker.ours["pace"])
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(recording.Recorder(records / runfolder.METRICS, trainer, recipe.keep_checkpoints))
     ReplicaKl(trainer, TrainedSamples(trainer, records / runfolder.ROLLOUTS, recipe.keep_rollouts))
+    if recipe.lookahead and worker:
+        Allowance(trainer, recipe, worker.ours["pace"])
+        if recipe.ranks == 1:
+            # accelerate's loader reads a micro-batch ahead: each step would wait for the next one's first rollouts.
+            trls_loader = trainer.get_train_dataloader
+            trainer.get_train_dataloader = lambda: trls_loader().base_dataloader
     if attempt > 1:  # a replica, or its mount, may still hold the last attempt's later versions
         compat.name_adapters(trainer, f"trl-policy-a{attempt}")
     if recipe.transport == "direct":  # only the proxy reads them, so on Jobs they can stay off the mount
@@ -119,6 +123,8 @@ def _add_records_and_options(
         publish_in_background(trainer, finish=False)  # the replicas end with the run
     if recipe.fast_step:
         speed_up(trainer.model, recipe.temperature)
+    if recipe.share_prompts:
+        share_prompts(trainer, recipe.context)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
 

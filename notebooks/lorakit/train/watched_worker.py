@@ -8,7 +8,6 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from ..errors import ending
-from ..task.user_reward import HUNG_S, SLOW_S
 from .compat import RolloutWorker
 from .rollouts import EXPLAINED
 from .worker_process import WorkerProcess
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class WatchedWorker(RolloutWorker):
-    """The trainer's side of a `WorkerProcess`. It ends the trainer within a second if that dies or its reward hangs.
+    """The trainer's side of a `WorkerProcess`. It ends the trainer within a second if that dies.
 
     The trainer's own thread cannot: it may be blocked for good, on a message that the worker left half written.
     """
@@ -44,24 +43,14 @@ class WatchedWorker(RolloutWorker):
 
     def _watch(self) -> None:
         process, (reward,) = self.started.process, self._loop_kwargs["reward_funcs"]
-        warned = False
-        while not wait([process.sentinel], timeout=1) and process.is_alive():
-            began = self.started.ours["scoring_since"].value
-            seconds = time.time() - began if began else 0
-            if seconds > HUNG_S:
-                log.error(
-                    "reward=%s has not returned for %.0f s. Give its slow calls a timeout.", reward.label, seconds
-                )
-                process.kill()
-                os._exit(1)
-            if seconds > SLOW_S and not warned:
-                log.warning("reward=%s has taken over %.0f s on one group, and training waits.", reward.label, SLOW_S)
-                warned = True
+        while not wait([process.sentinel], timeout=1) and process.is_alive():  # its children hold the sentinel too
+            pass
         if self._stopping.is_set():
             return
         process.join()
         if process.exitcode != EXPLAINED:
-            log.error("The rollout worker, which runs reward=%s, %s.", reward.label, ending(process.exitcode or 0))
+            how = ending(process.exitcode or 0)
+            log.error("The rollout worker, which runs reward=%s, %s. logs/trainer.log has more.", reward.label, how)
         os._exit(1)
 
 

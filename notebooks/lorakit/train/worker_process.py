@@ -54,13 +54,12 @@ class Pace(ctypes.Structure):
 class WorkerProcess:
     """Imports, and then waits for `begin`. Queues and locks can only be inherited, so all are made here.
 
-    `shared` holds them under the names of TRL's `_child_main`. In `ours`, `scoring_since` is when the reward's
-    current call began, or 0.
+    `shared` holds them under the names of TRL's `_child_main`.
     """
 
     def __init__(self, queue_size: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self.ours = {"scoring_since": context.RawValue("d", 0.0), "pace": context.RawValue(Pace)}
+        self.ours = {"pace": context.RawValue(Pace)}
         self.shared: dict[str, Any] = {
             "samples_queue": CountingQueue(queue_size, context),
             "model_version_value": context.Value("i", 0),

@@ -12,6 +12,7 @@ HELD_OUT = FILES / "held_out.jsonl"
 
 # By the name that a recipe gives them
 FOLDERS = {"toy": FILES, "toy-tools": FILES.with_name("tool_files")}
+FOLDERS["toy-stories"] = FILES.with_name("story_files")  # problems only, for a pretrained model
 TOOLS = {"toy-tools": f"{FILES.with_name('calculator.py')}:multiply"}
 
 
