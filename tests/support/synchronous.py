@@ -1,15 +1,17 @@
-"""TRL's synchronous GRPOTrainer with the laptop preset's task, adapter and batch: synchronous.py OUT STEPS SEED."""
+"""TRL's synchronous GRPOTrainer on a prepared run folder's task, adapter and batch: synchronous.py OUT."""
 
 import sys
+from pathlib import Path
 
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from lorakit.local import toy
-from lorakit.runfolder import read_rows
-from lorakit.task.reward import BoxedReward
+from lorakit.recipe import Recipe
+from lorakit.runfolder import PROBLEMS, read_rows, read_run
+from lorakit.task.replies import load_tokenizer
+from lorakit.task.user_reward import reward_of
 
 
 class Announce(TrainerCallback):
@@ -20,21 +22,20 @@ class Announce(TrainerCallback):
             print(f"step {state.global_step}/{state.max_steps}  reward {logs['reward']:.2f}", flush=True)
 
 
-def boxed(**columns):
-    return BoxedReward(48)(**columns)
-
-
-out, steps, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-batch = {"per_device_train_batch_size": 32, "num_generations": 8, "max_completion_length": 48}
-optimiser = {"learning_rate": 3e-3, "lr_scheduler_type": "constant", "adam_beta2": 0.95, "max_steps": steps}
+out = Path(sys.argv[1])
+recipe = Recipe(**read_run(out)["recipe"])
+batch = {"per_device_train_batch_size": recipe.micro_batch * recipe.accumulation, "num_generations": recipe.group_size}
+batch |= {"max_completion_length": recipe.max_tokens, "shuffle_dataset": False}  # the problems come in our order
+optimiser = recipe.model_dump(include={"learning_rate", "adam_beta2", "seed"}) | {"lr_scheduler_type": "constant"}
 plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "disable_tqdm": True}
-set_seed(seed)
+steps = {"max_steps": recipe.steps, "logging_steps": 1, "save_steps": recipe.checkpoint_every}
+set_seed(recipe.seed)
 trainer = GRPOTrainer(
-    model=str(toy.MODEL),
-    args=GRPOConfig(out, seed=seed, logging_steps=1, save_steps=5, **batch, **optimiser, **plain),
-    reward_funcs=boxed,
-    train_dataset=Dataset.from_list(read_rows(toy.TRAIN)),
-    peft_config=LoraConfig(r=1, lora_alpha=2, target_modules="all-linear"),
+    model=recipe.model_source,
+    args=GRPOConfig(str(out), **batch, **optimiser, **plain, **steps),
+    reward_funcs=reward_of(recipe, load_tokenizer(recipe.model_source)[1], out),
+    train_dataset=Dataset.from_list(read_rows(out / PROBLEMS)),
+    peft_config=LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear"),
     callbacks=[Announce()],
 )
 trainer.remove_callback(PrinterCallback)

@@ -12,7 +12,7 @@ from lorasync.cli import main
 
 
 def only_this_steps(self, still_wanted):
-    self._pace.limit = self._taken + max(1, still_wanted)  # TRL reads one micro-batch ahead
+    self._pace.limit = self._taken + still_wanted
 
 
 def module(name, usual=services.module):
