@@ -3,15 +3,32 @@
 from typing import Any
 
 # What a preset for this machine becomes with any model but a toy: a Hub model is hundreds of times larger.
+# These are what make `smol` learn in minutes. docs/speed.md has the reasons.
 ON_A_CPU: dict[str, Any] = {
-    "learning_rate": 2e-4,
-    "group_size": 4,
-    "micro_batch": 1,
+    "learning_rate": 1e-3,
+    "group_size": 8,
+    "micro_batch": 8,
+    "accumulation": 2,
+    "share_prompts": True,
+    "skip_zero_advantages": True,
     "max_tokens": 64,
     "context": 512,
-    "in_flight": 8,
-    "queue_size": 8,
+    "in_flight": 32,
+    "queue_size": 32,
+    "replicas": 1,
+    "sync": "background",
+    "sync_every": 1,
+    "lookahead": 1,
+    "checkpoint_every": 4,
+    "keep_checkpoints": 2,
 }
+
+
+def _on_a_cpu(max_tokens: int) -> dict[str, Any]:
+    """Longer replies go through the trainer in smaller micro-batches, so that a step's memory stays the same."""
+    micro_batch = next((size for size in (8, 4, 2) if size * max_tokens <= 512), 1)
+    return ON_A_CPU | {"micro_batch": micro_batch, "accumulation": 16 // micro_batch}
+
 
 # The five runs of huggingface.co/blog/asyncgrpo-lora-hfjobs, each as a change to the one before.
 # expected_step_s is the published step plus a quarter of the published sync. Runs 3 and 4 report no step, so theirs is
@@ -123,10 +140,25 @@ _FRESH["replicas"] = 1  # a second one would take a laptop's core from the train
 _TOOLS = _FRESH | {"model": "toy-tools", "dataset": "toy-tools", "tools": ["toy-tools"], "steps": 40}
 _TOOLS |= {"eval_dataset": "toy", "eval_samples": 1}
 
+_SMOL = ON_A_CPU | {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "dataset": "toy-stories",
+    "eval_dataset": "toy",
+    "eval_samples": 2,
+    "system_prompt": "Answer briefly.",
+    "reward": "brief",
+    "steps": 24,
+    "learning_rate": 2e-3,
+    "max_tokens": 24,
+    "context": 256,
+    "policy_check": False,  # it compares replicas, and its probes would take a tenth of this one's time
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {},
     "fresh": _FRESH,
     "tools": _TOOLS,
+    "smol": _SMOL,
     "smoke": _SMOKE,
     "budget": _BUDGET,
     **PUBLISHED,

@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 from . import runfolder, trl_fields
 from .errors import InputError
 from .local import toy
-from .presets import ON_A_CPU, PRESETS
+from .presets import ON_A_CPU, PRESETS, _on_a_cpu
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -32,7 +32,7 @@ Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinst
 FILE_AND_NAME = re.compile(r".+\.py:\w+")
 PATH_KEYS = ("model", "dataset", "eval_dataset", "init_adapter")
 CODE_KEYS = ("reward", "tools", "environment")
-_REWARDS = ("boxed", "overlap")
+_REWARDS = ("boxed", "brief")
 BUILT_IN = (*_REWARDS, *toy.FOLDERS)
 
 # What is left of \boxed, \frac, \right, \times, \text and \theta once TOML has read them
@@ -177,7 +177,7 @@ class Recipe(BaseModel):
     def _names_its_code(self) -> Self:
         for source in self.rewards:
             if source not in _REWARDS and not FILE_AND_NAME.fullmatch(source):
-                raise ValueError(f"reward must be `boxed`, `overlap` or `FILE.py:FUNCTION`, not {source!r}.")
+                raise ValueError(f"reward must be `boxed`, `brief` or `FILE.py:FUNCTION`, not {source!r}.")
         for source in filter(None, [*self.tool_sources, self.environment]):
             if not FILE_AND_NAME.fullmatch(source):
                 raise ValueError(f"tools and environment must be `FILE.py:NAME`, not {source!r}.")
@@ -293,9 +293,11 @@ def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     preset, values = (str(source), {}) if source in PRESETS else _read(Path(source))
     values = _merged(values, _from_here(changes))
     is_large = values.get("model", "toy") not in BUILT_IN
-    sizes = ON_A_CPU if is_large and "backend" not in PRESETS[preset] else {}
-    no_toy_sets = {"eval_dataset": ""} if "dataset" in values else {}
-    return _validated(PRESETS[preset] | sizes | no_toy_sets, values)
+    is_for_a_toy = PRESETS[preset].get("model", "toy") in BUILT_IN
+    base = PRESETS[preset] | ({"eval_dataset": ""} if "dataset" in values else {})
+    if is_large and is_for_a_toy:
+        base |= _on_a_cpu(_validated(base | ON_A_CPU, values).max_tokens)
+    return _validated(base, values)
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

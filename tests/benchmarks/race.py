@@ -21,7 +21,7 @@ from support.racing import freshness, kit, synchronous, taking_turns, timed_step
 from support.results import save
 
 SEEDS, MOST_STEPS, EVERY, WINDOW = 3, 48, 2, 4
-GOALS = {"stories": 0.6, "sums": 0.7}
+GOALS = {"stories": 0.7, "sums": 0.7}
 NEAR = 0.15  # checkpoints are scored from where the training reward is this far below the goal, until as far above it
 ARMS = {
     "synchronous": synchronous,
@@ -40,7 +40,7 @@ def sums(folder):
     save_problems(problems[48:], folder / "sums.jsonl")
     files = {"dataset": str(folder / "sums.jsonl"), "eval_dataset": str(folder / "held_out.jsonl")}
     reward = f"{Path(__file__).resolve().with_name('pretrained.py')}:right_and_brief"
-    return files | {"reward": reward, "system_prompt": "Be brief.", "prompt_suffix": "", "max_tokens": 16}
+    return files | {"reward": reward, "system_prompt": "Be brief.", "learning_rate": 1e-3, "max_tokens": 16}
 
 
 def one(arm, goal, settings):

@@ -85,7 +85,9 @@ reward_weights = [1, 0.01]
 steps = 2
 replicas = 1
 max_tokens = 8
-accumulation = 4
+group_size = 4
+micro_batch = 4
+accumulation = 1
 in_flight = 4
 lookahead = 1
 
@@ -111,7 +113,7 @@ def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(
     assert sorted(int(problem["answer"]) for problem in problems) == [0, 1, 4, 9, 16, 36]
     assert {problem["prompt"][0]["content"] for problem in problems} == {"Put the result in \\boxed{}."}
     assert [row["kl"] < 1e-6 for row in rows[:2]] == [True, True]
-    assert [row["learning_rate"] * 3 / 2e-4 for row in rows] == pytest.approx([0, 1, 2, 3])
+    assert [row["learning_rate"] * 3 / 1e-3 for row in rows] == pytest.approx([0, 1, 2, 3])
     for row in rows:
         assert row["reward"] == pytest.approx(row["rewards/boxed"] + 0.01 * row["rewards/short"])
     card = (out / "final-adapter/README.md").read_text()

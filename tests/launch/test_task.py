@@ -35,7 +35,7 @@ def with_reward(tmp_path, source, preset="laptop", **settings):
     [
         ("def other(): ...", "no function score"),
         ("def score(:", "SyntaxError"),
-        ("def score(completions): return [1, 1]", "unexpected keyword"),
+        ("def score(completions, trainer_state): ...", "it wants trainer_state"),
         ("def score(**_): return [1]", "one number for each"),
         ("def score(**_): return 1.0", "one number for each"),
         ("def score(answer, **_): return [float('nan') for _ in answer]", "one number for each"),

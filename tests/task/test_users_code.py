@@ -15,7 +15,7 @@ from lorakit.errors import InputError, RewardError
 from lorakit.launch import load_recipe
 from lorakit.launch.task import load_held_out, load_task
 from lorakit.task import calls
-from lorakit.task._overlap import overlap
+from lorakit.task._brief import brief
 from lorakit.task.chat import Chat, Turn
 from lorakit.task.replies import load_tokenizer
 from lorakit.task.scores import _grade_in_time, summarise
@@ -197,16 +197,22 @@ def test_a_process_for_users_code_has_no_gpu_or_rank_and_ends_if_it_freezes():
     ("reply", "answer", "reward"),
     [
         ("Lisbon.", "lisbon", 1),
-        ("A lamp", "the lamp", 1),
-        ("It was in Lisbon", "Lisbon", 0.4),
-        ("Oslo Oslo Oslo", "Oslo", 0.5),
+        ("They all met in New York City.", "New York", 1),
+        ("They all met up in New York City.", "New York", 0.25),
+        ("A lampshade", "lamp", 0),
+        ("It is -3.5.", ["3.5", "5"], 0),
         ("Lima", ["Oslo", "Lima"], 1),
-        ("A", "A", 1),
-        ("", "Oslo", 0),
+        ("", "+", 0),
     ],
 )
-def test_overlap_pays_for_the_answer_and_nothing_else(reply, answer, reward):
-    assert overlap([[{"role": "assistant", "content": reply}]], [answer]) == [reward]
+def test_brief_pays_for_the_answer_in_few_words(reply, answer, reward):
+    assert brief([[{"role": "assistant", "content": reply}]], [answer]) == [reward]
+
+
+def test_only_the_boxed_reward_asks_for_a_box(tmp_path):
+    (tmp_path / "set.csv").write_text("question,answer\nWhere?,Oslo\n")
+    (problem,) = load_task(load_recipe(dataset=tmp_path / "set.csv", reward="brief")).problems
+    assert problem["prompt"] == [{"role": "user", "content": "Where?"}]
 
 
 OBJECTS = [{"numbers": [1, 2], "target": 3}, {"z": 1.5, "a": {"b": None}}, {"numbers": ["x"]}]

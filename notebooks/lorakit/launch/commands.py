@@ -60,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
     download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
     download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
     report.add_argument(
-        "source", type=Path, nargs="+", metavar="DIR", help="a run folder, trainer_state.json or Trackio CSV"
+        "source", type=Path, nargs="+", metavar="DIR", help="a run, a folder of runs, trainer_state.json or a CSV"
     )
     report.add_argument("--out", type=Path, metavar="DIR", help="where the report goes (default: report/ in the run)")
     report.add_argument("--run", dest="name", metavar="NAME", help="which run, if a CSV file holds several")

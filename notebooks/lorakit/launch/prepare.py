@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
+from ..presets import _on_a_cpu
 from ..recipe import BUILT_IN, Recipe
 from ..task.code import files_to_ship
 from ..task.data import save_problems
@@ -41,6 +42,18 @@ def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> 
         raise InputError(
             f"The learning rate of {where} follows a schedule made for {before.steps} steps. {_START_ANEW}"
         )
+
+
+def _as_begun(recipe: Recipe, out: Path, say: Say) -> Recipe:
+    """Release 0.2 had other defaults for a real model on a CPU. A run that trained with those goes on with them."""
+    if not (recipe.share_prompts and runfolder.last_checkpoint(out)):
+        return recipe
+    stored = Recipe(**runfolder.read_run(out)["recipe"])
+    if stored.share_prompts:
+        return recipe
+    by_default = {key for key, value in _on_a_cpu(recipe.max_tokens).items() if getattr(recipe, key) == value}
+    say(f"{out} keeps the learning rate, batch and sync that it began with.")
+    return recipe.model_copy(update=stored.model_dump(include=by_default))
 
 
 def going_on(run: dict[str, Any], recipe: Recipe, checkpoint: int, has_final: bool, where: object) -> dict[str, Any]:

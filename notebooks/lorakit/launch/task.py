@@ -95,7 +95,7 @@ def _read(recipe: Recipe, say: Say) -> list[Problem]:
     columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix", "system_prompt"})
     built_in = [name for name in recipe.rewards if name not in recipe.own_code]
     own_reward = built_in != recipe.rewards or bool(recipe.environment)
-    columns |= {"own_reward": own_reward, "also_boxed": bool(built_in)}
+    columns |= {"own_reward": own_reward, "also_boxed": bool(built_in), "ask_for_box": built_in != ["brief"]}
     return load_problems(recipe.dataset_source, recipe.split, say=say, **columns)
 
 

@@ -41,6 +41,7 @@ def load_problems(
     own_reward: bool = False,
     also_boxed: bool = False,
     say: Say | None = None,
+    ask_for_box: bool = True,
 ) -> list[Problem]:
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
@@ -65,7 +66,7 @@ def load_problems(
             answer = _WORKING.sub("", answer)
         _refuse_a_total(prompt or next(iter(row.values())), answer)
         is_bare = like_gsm8k or _name(prompt_key) == "problem"
-        messages = to_messages(prompt, prompt_suffix, ASK_FOR_BOX if is_bare else "")
+        messages = to_messages(prompt, prompt_suffix, ASK_FOR_BOX if is_bare and ask_for_box else "")
         if not messages:
             names = " or ".join(f"`{name}`" for name in reversed(prompt_names))
             found = _what_is_there(row, prompt, "prompt_column")

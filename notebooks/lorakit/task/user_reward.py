@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import RewardError
 from ..recipe import Recipe
-from ._overlap import overlap
+from ._brief import brief
 from .calls import HUNG_S as HUNG_S
 from .calls import SLOW_S as SLOW_S
 from .calls import _awaited
@@ -113,7 +113,7 @@ def rewards_of(recipe: Recipe, stops: Collection[int], folder: Path | None = Non
     names = [code.name for code in codes]
     rewards = {}
     for number, code in enumerate(codes, 1):
-        built_in: dict[str, Any] = {"boxed": BoxedReward(recipe.max_tokens, stops), "overlap": overlap}
+        built_in: dict[str, Any] = {"boxed": BoxedReward(recipe.max_tokens, stops), "brief": brief}
         reward = built_in.get(code.label) or FileReward(code.path, code.name)
         name = code.name if names.count(code.name) == 1 else f"{code.name}_{number}"
         rewards[name] = CheckedReward(reward, code.label)
