@@ -84,7 +84,7 @@ def test_a_replicas_idle_gpus_are_not_rented():
 
 def test_another_model_gets_smaller_sizes_unless_they_are_set():
     recipe = load_recipe(model="org/model", max_tokens=100)
-    assert (recipe.micro_batch * recipe.accumulation, recipe.max_tokens) == (8, 100)
+    assert (recipe.micro_batch * recipe.accumulation, recipe.max_tokens) == (16, 100)
 
 
 def test_plan_prints_json(capsys):
