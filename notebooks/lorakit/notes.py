@@ -6,7 +6,7 @@ import sys
 
 PACKAGE = __name__.rpartition(".")[0]
 SYNC_ENABLED = "Adapter-only vLLM sync enabled"  # and from here on, metrics.jsonl is this attempt's
-_NOTE = re.compile(r"lorasync (INFO|WARNING|ERROR) \| (.*)")
+_NOTE = re.compile(r"lorasync (INFO|WARNING|ERROR|CRITICAL) \| (.*)")
 
 
 class _Marked(logging.Formatter):

@@ -210,11 +210,13 @@ def test_a_trainer_killed_outright_with_the_laptop_shut(hub, launch):
     assert "the trainer has ended (ERROR)" in watchdog_log(hub)
 
 
-def test_a_trainer_that_fails_stops_its_replicas_even_without_the_watchdog(hub, launch):
+def test_a_trainer_that_fails_keeps_its_log_and_stops_its_replicas_without_the_watchdog_or_the_mount(hub, launch):
     hub.idle.remove("trainer")
     assert launch("--yes", "--detach").finish() == 0
     hub.job("watchdog").kill()
-    wait_for(lambda: trainer_script(hub))[0].kill()
+    script = wait_for(lambda: trainer_script(hub), every=0.2)[0]
+    hub.job("trainer").mount.unlink()
+    script.kill()
     wait_for(lambda: not hub.running())
     assert "trainer was ended by signal 9" in hub.job("trainer").log.read_text()
     assert (hub.bucket_folder() / "runs/run/logs/trainer.log").exists()
@@ -224,7 +226,14 @@ def test_replicas_that_cannot_start_stop_the_trainer(hub, launch):
     hub.idle.remove("replica")
     command = launch("--yes", vllm_args="--no-such-flag")
     assert command.finish() == 1
-    assert "replica-0 failed" in command.output and "--no-such-flag" in command.output
+    assert "The replica-0 Job is ERROR" in command.output and "--no-such-flag" in command.output
+
+
+def test_a_replica_that_exits_with_0_as_vllm_does_has_its_log_shown(hub, launch):
+    hub.idle, hub.skipped = {"trainer"}, {"replica"}
+    command = launch("--yes")
+    assert command.finish() == 1 and "no replica is left" in command.output
+    assert "  | replica-0 had nothing to do" in command.output
 
 
 def test_a_lost_reply_does_not_start_a_job_twice_and_stop_works_from_anywhere(hub, launch, lorasync):

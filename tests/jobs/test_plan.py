@@ -4,6 +4,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import assume, given
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 from lorakit.errors import InputError
 from lorakit.launch import describe, load_recipe, plan
 from lorakit.launch.api import _confirmer
+from lorakit.launch.jobs import doctor, watchdog
 from lorakit.launch.jobs.cost import START_UP_S, estimate, slowest_rollout_s
-from lorakit.launch.jobs.hardware import FLAVORS, size_of, trainer_gb
+from lorakit.launch.jobs.hardware import ATTENTION_KERNEL, FLAVORS, size_of, trainer_gb
+from lorakit.launch.jobs.launcher import _not_rehearsed
 from lorakit.launch.jobs.specs import Launch, job_specs, run_name
 from lorakit.launch.jobs.watchdog import reason_to_stop
 from lorakit.local import toy
@@ -46,7 +49,7 @@ def test_the_plan_of_run5():
     assert planned["cost"]["per_hour_usd"] == 25.04 and planned["cost"]["expected_minutes"] == 53 + 10
     assert planned["differences"][0] == "seed is 1 (run5: 0)."
     assert all(word in describe(planned) for word in ("hf jobs run", "Per hour", "Expected", "At worst"))
-    assert all(word in describe(planned) for word in ("The grader", "version 2 of kernels-community/flash-attn3"))
+    assert all(word in describe(planned) for word in ("The grader", "attention is 'kernels-community/flash-attn3@v2'"))
     assert "Warning" in describe(plan(load_recipe("run5", max_cost_usd=10)))
 
 
@@ -81,9 +84,14 @@ def test_the_timeouts_keep_any_cap(cap, replicas):
     ("changes", "complaint"),
     [
         ({"max_cost_usd": 1}, "starting up"),
-        ({"replica_flavor": "t4-small"}, "cannot run"),
+        ({"replica_flavor": "t4-small"}, "t4-small is a T4, which lacks the bfloat16"),
+        ({"trainer_flavor": "h300"}, "h300 is no known GPU. Choose from l4x1, "),
         ({"ranks": 1}, "ranks=2"),
-        ({"trainer_flavor": "rtx-pro-6000x2"}, "only for sm80 and sm90. This would fit: --set trainer_flavor=h200x2$"),
+        (
+            {"trainer_flavor": "rtx-pro-6000x2"},
+            "attention=sdpa.*sm90. This would fit: --set trainer_flavor=h200x2$",
+        ),
+        ({"trainer_flavor": "rtx-pro-6000x2", "attention": f"{ATTENTION_KERNEL}@v1"}, "only for sm80 and sm90"),
         ({"trainer_flavor": "a10g-largex2"}, "24 GB a GPU"),
         ({"max_tokens": 16_000, "context": 16_384}, "4096 positions"),
     ],
@@ -91,6 +99,50 @@ def test_the_timeouts_keep_any_cap(cap, replicas):
 def test_a_launch_that_cannot_work_is_refused(changes, complaint):
     with pytest.raises(InputError, match=complaint):
         plan(load_recipe("run5", **changes))
+
+
+def test_a_plan_follows_the_choice_of_attention():
+    published = plan(load_recipe("run5", attention=f"{ATTENTION_KERNEL}@v1", step_timeout_s=60))
+    assert not [line for line in published["differences"] if "attention" in line or "step_timeout" in line]
+
+    default, sdpa = load_recipe("run5"), load_recipe("run5", attention="sdpa")
+    assert plan(sdpa)["differences"][0] == f"attention is 'sdpa' (run5: '{ATTENTION_KERNEL}@v1')."
+    assert estimate(sdpa).step_s > estimate(default).step_s
+    masks_gb = trainer_gb(sdpa, size_of(sdpa.model), 2) - trainer_gb(default, size_of(sdpa.model), 2)
+    assert masks_gb == pytest.approx(28 * 2 * 16_384**2 / 1e9)
+
+    on_newer_gpus = {"trainer_flavor": "rtx-pro-6000x2"}
+    assert "attention" not in "".join(plan(load_recipe("run5", attention="sdpa", **on_newer_gpus))["unchecked"])
+    assert "attention=me/mine" in plan(load_recipe("run5", attention="me/mine", **on_newer_gpus))["unchecked"][0]
+
+
+def test_smoke_trains_on_after_an_unload_a_deleted_folder_and_a_pruned_checkpoint():
+    smoke = load_recipe("smoke")
+    before_the_last = smoke.steps - 1
+    newest_version = 1 + before_the_last // smoke.sync_every
+    assert newest_version - (smoke.max_staleness + 1) > 1  # TRL unloads that version, and deletes the one before it
+    assert before_the_last // smoke.checkpoint_every > smoke.keep_checkpoints > 0
+
+
+def test_one_doctor_holds_a_request_long_enough_for_every_preset():
+    for rehearsed in ON_JOBS:
+        writer = doctor._specs(Launch(load_recipe(rehearsed), "run", "user", "id"))["writer"]
+        receipt = {"held_status": 200, "held_s": float(writer.command[-1])}
+        assert [name for name in ON_JOBS if _not_rehearsed(receipt, load_recipe(name))] == []
+    (warning,) = _not_rehearsed({"held_status": 200, "held_s": 100}, load_recipe("smoke"))
+    assert "hold a request for 100 s" in warning
+
+
+def test_a_gateway_that_cuts_at_a_minute_serves_run5_and_not_smoke():
+    seen = {"reached": True, "without_token": 401, "held_status": 504, "held_s": 60, "replace_error": None}
+    seen |= {"cancel": 200, "delay_s": 3, "direct_error": "A piece got status 413", "log": "URL"}
+    said = []
+    assert doctor._judge_probe(seen, load_recipe("run5"), said.append) == []
+    assert [line for line in said if not line.startswith("ok  ")] == [
+        "Warning: transport=direct would not work here. A piece got status 413."
+    ]
+    (failure,) = doctor._judge_probe(seen, load_recipe("smoke"), said.append)
+    assert "silent for 60 s, and the slowest rollout takes about 64" in failure
 
 
 def qwen(folder, layers, hidden, intermediate, heads, cache_heads, vocabulary, tied):
@@ -176,6 +228,22 @@ def test_any_folder_name_makes_a_valid_and_distinct_label():
 def test_the_watchdogs_rules(stages, seconds, reason):
     found = reason_to_stop(stages, seconds, Namespace(poll_s=10, scheduling_timeout_s=900, timeout_s=5000))
     assert reason in found if reason else found is None
+
+
+def test_waiting_for_hardware_does_not_use_up_the_cap(monkeypatch, capsys):
+    """Twelve steps of run5 have a cap of 22 minutes. Here they are queued for 11."""
+    clock, cancelled = SimpleNamespace(now=0), []
+    clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
+
+    def jobs(*_, **__):
+        stage = "CANCELED" if cancelled else "SCHEDULING" if clock.now <= 660 else "RUNNING"
+        return {name: {"status": {"stage": stage}} for name in ("replica-0", "trainer")}
+
+    monkeypatch.setattr(watchdog, "time", clock)
+    monkeypatch.setattr(watchdog, "_list", jobs)
+    monkeypatch.setattr(watchdog, "_cancel", lambda *_: cancelled.append(clock.now))
+    watchdog.watch(Namespace(namespace="user", poll_s=10, scheduling_timeout_s=900, timeout_s=1320))
+    assert cancelled == [660 + 1320 + 10] * 2 and "spending cap" in capsys.readouterr().out
 
 
 @pytest.mark.slow

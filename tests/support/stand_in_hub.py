@@ -1,6 +1,7 @@
 """A loopback stand-in for the Jobs and bucket API. It enforces the documented rules and really runs the Jobs."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
@@ -8,7 +9,6 @@ import re
 import sys
 import threading
 import time
-from pathlib import Path
 
 from aiohttp import web
 
@@ -16,6 +16,8 @@ from lorakit.launch.jobs.cost import PRICES
 from lorakit.launch.processes import free_ports
 
 from .stand_in_job import ENDED, Job
+from .stand_in_kernel import kernel_routes
+from .stand_in_xet import Xet
 
 COMMIT = "1" * 40
 
@@ -49,20 +51,23 @@ class StandInHub:
         self.failures = {}  # the end of a path -> how many more times it answers 503
         self.limited_until = 0  # every call gets a 429 until this moment of time.monotonic()
         self.idle = set()  # kinds of Job that only sleep: trainer, replica, rehearsal
+        self.skipped = set()  # and those that end at once, with code 0
+        self.rewrites = {}  # text in a Job's script -> what is run in its place
         self.job_python, self.pip_python, self.vllm_python = sys.executable, None, None
         self.gateway_limit_s, self.gateway_faults = None, []
         self.availability = {}
         self.models = {}  # a Hub name -> the folder that is served under it
         self.namespace = self.user  # the only one that the token may use
         self.not_uploaded = set()  # paths that a mount has failed to upload
+        self.uploaded = []  # paths that came through the API
+        self._xet = Xet(folder / "xet")
 
     def __enter__(self):
         self._loop, self._tasks = asyncio.new_event_loop(), []
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
-        seam = str(Path(__file__).with_name("no_xet"))
         self.env = os.environ | {"HF_ENDPOINT": self.url, "HF_TOKEN": self.token, "HF_HOME": str(self.folder / "home")}
-        self.env |= {"PYTHONPATH": os.pathsep.join(filter(None, [seam, os.environ.get("PYTHONPATH")]))}
+        self.env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
         return self
 
     def __exit__(self, *_):
@@ -93,8 +98,10 @@ class StandInHub:
                 web.route("*", "/api/buckets" + bucket, self._bucket),
                 web.get("/api/buckets" + bucket + "/tree/{prefix:.*}", self._tree),
                 web.post("/api/buckets" + bucket + "/paths-info", self._paths_info),
-                web.route("*", "/bytes" + bucket + "/{path:.*}", self._bytes),
-                web.get("/kernel/{repo:[^/]+/[^/]+}/{version}", self._kernel),
+                web.post("/api/buckets" + bucket + "/batch", self._batch),
+                web.get("/api/buckets" + bucket + "/xet-{access}-token", self._xet_token),
+                web.head("/buckets" + bucket + "/resolve/{path:.*}", self._resolve),
+                *kernel_routes(),
                 web.get("/{model:[^/]+/[^/]+}/resolve/{revision}/{file:.*}", self._model_file),
                 web.get("/api/models/{model:[^/]+/[^/]+}", self._model_info),
                 web.get("/api/models/{model:[^/]+/[^/]+}/tree/{rest:.*}", self._no_entry),
@@ -203,35 +210,46 @@ class StandInHub:
             raise web.HTTPNotFound
         return self.bucket_folder(request.match_info["bucket"])
 
-    def _entries(self, root, paths):
+    def _entries(self, root, paths, hash_of):
         paths = [path for path in paths if (root / path).is_file() and path not in self.not_uploaded]
-        entries = [{"type": "file", "path": p, "size": (root / p).stat().st_size, "xetHash": "0" * 64} for p in paths]
-        return web.json_response(entries)
+        contents = {}
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):  # a trainer may be at work in the folder
+                contents[path] = (root / path).read_bytes()
+        found = zip(contents.items(), hash_of(list(contents.values())), strict=True)
+        return web.json_response([{"type": "file", "path": p, "size": len(c), "xetHash": h} for (p, c), h in found])
 
     async def _tree(self, request):
         root = self._root(request)
         paths = (file.relative_to(root).as_posix() for file in root.rglob("*"))
-        return self._entries(root, [path for path in paths if path.startswith(request.match_info["prefix"])])
+        wanted = [path for path in paths if path.startswith(request.match_info["prefix"])]
+        return self._entries(root, wanted, lambda contents: ["0" * 64] * len(contents))
 
     async def _paths_info(self, request):
-        return self._entries(self._root(request), (await request.json())["paths"])
+        return self._entries(self._root(request), (await request.json())["paths"], self._xet.offer)
 
-    async def _bytes(self, request):
-        file = self._root(request) / request.match_info["path"]
-        if request.method == "PUT":
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(await request.read())
-            self.not_uploaded.discard(request.match_info["path"])
-        elif request.method == "DELETE":
+    async def _xet_token(self, request):
+        store = self._xet.store_to_write() if request.match_info["access"] == "write" else self._xet.store_to_read()
+        return web.json_response({"accessToken": "xet", "exp": int(time.time()) + 3600, "casUrl": store})
+
+    async def _resolve(self, request):
+        route = f"{self.url}/api/buckets/{request.match_info['bucket']}/xet-read-token"
+        size = (self._root(request) / request.match_info["path"]).stat().st_size
+        return web.Response(headers={"X-Xet-Hash": "0" * 64, "X-Xet-Refresh-Route": route, "X-Linked-Size": str(size)})
+
+    async def _batch(self, request):
+        root, operations = self._root(request), list(map(json.loads, (await request.text()).splitlines()))
+        added = {each["path"]: each["xetHash"] for each in operations if each["type"] == "addFile"}
+        self._xet.take({root / path: xet_hash for path, xet_hash in added.items()})
+        self.not_uploaded -= added.keys()
+        self.uploaded += added
+        for file in (root / each["path"] for each in operations if each["type"] == "deleteFile"):
             file.unlink(missing_ok=True)
             for folder in file.parents:  # a bucket has no empty folders
-                if folder == self._root(request) or any(folder.iterdir()):
+                if folder == root or any(folder.iterdir()):
                     break
                 folder.rmdir()
-        return web.Response(body=file.read_bytes() if request.method == "GET" else b"")
-
-    async def _kernel(self, request):
-        return web.Response(text=f"version-{request.match_info['version']}-stand-in")
+        return web.json_response({"success": True, "failed": []})
 
     async def _no_entry(self, _):
         return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})

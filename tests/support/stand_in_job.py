@@ -46,7 +46,7 @@ class Job:
         self.created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         self.folder = hub.folder / "jobs" / self.id
         self.folder.mkdir(parents=True)
-        self.log = self.folder / "log"
+        self.log, self.mount = self.folder / "log", self.folder / "lora"  # removing that link breaks the mount
         self.log.touch()
         self.cancelled = False
 
@@ -76,13 +76,17 @@ class Job:
         command = self.request["command"]
         if self.name.partition("-")[0] in self.hub.idle:
             return ["sleep", "3600"]
-        if command[:2] == ["vllm", "serve"]:
-            words = " ".join(command[3:])
-            words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", words).split()
-            command = [sys.executable, "-m", "lorakit.local.engine", "--model", command[2], *words]
+        if self.name.partition("-")[0] in self.hub.skipped:
+            return ["echo", f"{self.name} had nothing to do"]
+        if "vllm" in command:
+            start = command.index("vllm")
+            words = re.sub(r" --(gpu-memory-utilization|dtype) \S+", "", " ".join(command[start + 2 :])).split()
+            command = [*command[:start], sys.executable, "-m", "lorakit.local.engine", "--model", *words]
         command = [{"0.0.0.0": "127.0.0.1", "8000": str(port)}.get(word, word) for word in command]
         command = [re.sub(r"(^| )/lora/", rf"\1{mount}/", word) for word in command]
         script = command[-1]
+        for old, new in self.hub.rewrites.items():
+            script = script.replace(old, new)
         if self.hub.pip_python:
             script = script.replace("python3 -m pip", f"{self.hub.pip_python} -m pip")
         else:
@@ -106,7 +110,8 @@ class Job:
         if self.cancelled or self.name in self.hub.no_hardware_for:
             self.stage = "CANCELED" if self.cancelled else "ERROR"
             return
-        mount, port = self.hub.bucket_folder(self.request["volumes"][0]["source"]), next(self.hub.ports)
+        mount, port = self.mount, next(self.hub.ports)
+        mount.symlink_to(self.hub.bucket_folder(self.request["volumes"][0]["source"]))
         async with contextlib.AsyncExitStack() as stack:
             if self.request.get("expose"):
                 late = LateBucket(mount, self.folder / "mirror", lag_s=0.2, miss_s=0.1, own_disk=self.folder)
@@ -114,7 +119,8 @@ class Job:
                 gateway.limit_s = self.hub.gateway_limit_s
                 gateway.faults = self.hub.gateway_faults
                 self.urls = [(await stack.enter_async_context(gateway)).url]
-            await self._execute(self._substituted(mount, port), mount)
+            self.command = self._substituted(mount, port)
+            await self._execute(self.command, mount)
 
     async def _execute(self, command, mount):
         env = {key: value for key, value in self.hub.env.items() if key != "HF_TOKEN"}  # a Job is given no token
@@ -124,10 +130,8 @@ class Job:
             "JOB_ID": self.id,
         }
         env |= {"OMP_NUM_THREADS": "1", **self.request["environment"], **self.request.get("secrets", {})}
-        if env["PYTHONPATH"].startswith("/lora/"):
-            env["PYTHONPATH"] = (
-                env["PYTHONPATH"].replace("/lora", str(mount), 1) + os.pathsep + self.hub.env["PYTHONPATH"]
-            )
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = re.sub("^/lora", str(mount), env["PYTHONPATH"])
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 *command, env=env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True

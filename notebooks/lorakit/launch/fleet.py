@@ -6,7 +6,6 @@ import os
 import secrets
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -71,8 +70,8 @@ def replicas(recipe: Recipe, bucket: str | Path) -> Iterator[LocalReplicas]:
     token = os.environ.setdefault(TOKEN_ENV, secrets.token_urlsafe())
     if recipe.transport == "direct":
         os.environ.setdefault(SECRET_ENV, secrets.token_urlsafe())
-    with tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors, Processes(bucket / "logs") as processes:
-        for service in replica_services(recipe, bucket, Path(mirrors), free_ports(), vllm):
+    with Processes(bucket / "logs") as processes:
+        for service in replica_services(recipe, bucket, processes.scratch, free_ports(), vllm):
             processes.start(service)
         started = LocalReplicas(processes, token)
         started.wait()

@@ -5,10 +5,10 @@ import json
 import os
 import secrets
 import shutil
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from lorasync.sync.courier import secret_for
 from lorasync.sync.receiver import SECRET_ENV
 
 from .. import notes, runfolder
+from .._stalls import EVALUATING, Patience, stacks
 from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
 from ..recipe import Recipe
@@ -35,11 +36,16 @@ FULL_DISK_BYTES = 1 << 20
 class LocalRun:
     """A run in progress. Iterating gives each step's metrics, and ends with the training or when it is stopped."""
 
-    def __init__(self, records: Path, processes: Processes, say: Say, token: str = "") -> None:
+    def __init__(
+        self, records: Path, processes: Processes, say: Say, token: str = "", patience: Patience | None = None
+    ) -> None:
         self._records, self.processes, self._say, self._token = records, processes, say, token
+        self._patience = patience or Patience(Recipe())
+        self.echo = False  # whether to show the trainer's whole log until the first step
         self.stopped = False
         self._step = 0
         self._errors: list[str] = []
+        self._crashes: list[str] = []
         self._metrics: Tail | None = None
         self._proxy_log = processes.tail("proxy")
         self._trainer_logs = [processes.tail(name) for name, s in processes.services.items() if s.role == "trainer"]
@@ -53,12 +59,16 @@ class LocalRun:
             while self._unread:
                 row = json.loads(self._unread.popleft())
                 self._step = row["step"]
+                self._patience.stepped(row)
                 yield row
             if self.stopped:
                 return
             self._judge(ended)
             if "trainer" not in self._roles_running():
                 return
+            if complaint := self._patience.complaint():
+                where = stacks(self.processes.scratch, self.processes.logs / "stacks.log")
+                raise RunError("\n".join([complaint, *where, *self._errors, *self._crashes]))
             time.sleep(POLL_S)
 
     def stop(self) -> None:
@@ -90,7 +100,7 @@ class LocalRun:
 
     def _explained(self, obituaries: list[str]) -> list[str]:
         """The trainer's own account, where it has given one, in place of the ends of the logs."""
-        lines = self._errors or obituaries
+        lines = self._errors or obituaries + self._crashes
         if shutil.disk_usage(self._records).free < FULL_DISK_BYTES:  # then not even a log can say so
             return [*lines, f"The disk that holds {self._records} is full. Make room, and the same command resumes."]
         return lines
@@ -107,8 +117,15 @@ class LocalRun:
             for level, text in heard:
                 if level in ("INFO", "WARNING"):
                     self._say(text if level == "INFO" else f"Warning: {text}")
+                elif level == "CRITICAL":
+                    self._crashes.append(text)
+                elif self.echo and not self._step:
+                    self._say("  | " + text.rpartition("\r")[2])  # of a progress bar, its last state
+                if level and text.startswith(EVALUATING):
+                    self._patience.evaluating()
                 if level and text.startswith(SYNC_ENABLED):  # until then, the file may be an earlier attempt's
                     self._metrics = Tail(self._records / runfolder.METRICS)
+                    self._patience.started()
         for line in self._proxy_log.new_lines():
             # That our own replicas are still starting is no news.
             if " WARNING " in line and (self._step or "is not in use" not in line or not self._has_a_replica()):
@@ -130,21 +147,24 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
             secret_for(recipe.transport)
         except ValueError as error:
             raise InputError(f"{error} `plan` shows how to start them.") from None
-    with lock.only_user_of(out), tempfile.TemporaryDirectory(prefix="lorasync-") as mirrors:
+    with lock.only_user_of(out):
         prepare_locked(recipe, out, say, start_over=True)
-        folders = Folders(out, out, Path(mirrors), begin_attempt(out, say))
+        folders = Folders(out, out, out, begin_attempt(out, say))
         with start_processes(recipe, folders, vllm, say) as running, lock.on_stop_request(out, running.stop):
             yield running
 
 
 @contextlib.contextmanager
-def start_processes(recipe: Recipe, folders: Folders, vllm: Vllm, say: Say) -> Iterator[LocalRun]:
+def start_processes(
+    recipe: Recipe, folders: Folders, vllm: Vllm, say: Say, patience: Patience | None = None
+) -> Iterator[LocalRun]:
+    """`folders.mirrors` gives way to a folder that is removed however the launcher ends."""
     token = os.environ.get(TOKEN_ENV) or secrets.token_urlsafe()  # `replicas` may have set it for its gateways
     secret = os.environ.get(SECRET_ENV) or secrets.token_urlsafe()
     with Processes(folders.records / "logs", {TOKEN_ENV: token, SECRET_ENV: secret}) as processes:
-        for service in local_plan(recipe, folders, free_ports(), vllm):
+        for service in local_plan(recipe, replace(folders, mirrors=processes.scratch), free_ports(), vllm):
             processes.start(service)
-        yield LocalRun(folders.records, processes, say, token)
+        yield LocalRun(folders.records, processes, say, token, patience or Patience(recipe))
 
 
 def launcher_of(out: Path) -> int | None:

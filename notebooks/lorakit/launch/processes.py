@@ -2,20 +2,29 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from .._packages import uninstalled_roots
+from .._stalls import STACKS_ENV
 from ..errors import ending
 from .services import Service
 
 LOG_LINES_SHOWN = 30
+_TORCHRUNS_OWN = re.compile(r"(failed \(exitcode: .*\n)[\s\S]*")  # its traceback and summary, which name no cause
+
+
+def _quoted(heading: str, log: Sequence[str]) -> str:
+    """The end of a log, under a line that says whose it is."""
+    return "\n".join([heading, *(f"  | {line}" for line in log[-LOG_LINES_SHOWN:])])
 
 
 def free_ports() -> Iterator[int]:
@@ -30,15 +39,20 @@ def free_ports() -> Iterator[int]:
 
 
 @contextlib.contextmanager
+def _handled(handler: Callable[[int, object], object], *signals: int) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()  # only that one runs handlers
+    with contextlib.ExitStack() as restore:
+        for signum in signals if on_main_thread else ():
+            restore.callback(signal.signal, signum, signal.signal(signum, handler) or signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C and `kill` take effect at the end of this block."""
     arrived: list[int] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()  # only that one runs handlers
     try:
-        with contextlib.ExitStack() as restore:
-            for signum in (signal.SIGINT, signal.SIGTERM) if on_main_thread else ():
-                handler = signal.signal(signum, lambda signum, _: arrived.append(signum))
-                restore.callback(signal.signal, signum, handler or signal.SIG_DFL)
+        with _handled(lambda signum, _: arrived.append(signum), signal.SIGINT, signal.SIGTERM):
             yield
     finally:
         for number in arrived:
@@ -61,7 +75,10 @@ class Tail:
 
 
 class Processes:
-    """Each service leads its own process group, so ending it also ends whatever it started."""
+    """Each service leads its own process group, so ending it also ends whatever it started.
+
+    `scratch` is a temporary folder for them, which goes when they do.
+    """
 
     def __init__(self, logs: Path, secrets: Mapping[str, str] | None = None) -> None:
         self.logs, self._secrets = logs, dict(secrets or {})
@@ -71,7 +88,8 @@ class Processes:
 
     def __enter__(self) -> Self:
         self.logs.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-I", str(Path(__file__).with_name("reaper.py"))]
+        self.scratch = Path(tempfile.mkdtemp(prefix="lorasync-"))
+        command = [sys.executable, "-I", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
         return self
 
@@ -86,7 +104,7 @@ class Processes:
     @_uninterrupted()  # or a process could exist that neither this object nor the reaper knows of
     def start(self, service: Service) -> None:
         shared = child_environment()
-        env = shared | self._secrets | service.env
+        env = shared | self._secrets | {STACKS_ENV: str(self.scratch)} | service.env
         if "PYTHONPATH" in shared and "PYTHONPATH" in service.env:
             env["PYTHONPATH"] += os.pathsep + shared["PYTHONPATH"]
         with (self.logs / f"{service.name}.log").open("ab") as log:
@@ -137,8 +155,8 @@ class Processes:
         return Tail(self.logs / f"{name}.log", self._log_start[name])
 
     def obituary(self, name: str, code: int) -> str:
-        tail = "\n".join(f"  | {line}" for line in self.log(name).splitlines()[-LOG_LINES_SHOWN:])
-        return f"{name} {ending(code)}. The end of {self.logs / name}.log:\n{tail}"
+        log = _TORCHRUNS_OWN.sub(r"\1", self.log(name))
+        return _quoted(f"{name} {ending(code)}. The end of {self.logs / name}.log:", log.splitlines())
 
 
 def child_environment() -> dict[str, str]:

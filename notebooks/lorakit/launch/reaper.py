@@ -1,10 +1,11 @@
-"""Ends a run's process groups once its launcher is gone, however that went.
+"""Ends a run's process groups once its launcher is gone, and removes the temporary folders in its arguments.
 
 The launcher runs this file and writes `+GROUP` or `-GROUP` lines to it. Even `kill -9` closes that pipe.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 
@@ -18,3 +19,5 @@ if __name__ == "__main__":
     for group in groups:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
+    for folder in sys.argv[1:]:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -5,10 +5,11 @@ import logging
 import multiprocessing
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
-from .. import notes, runfolder
+from .. import _stalls, notes, runfolder
 from ..errors import RunError
 from ..imports import uncollected
 from ..recipe import Recipe
@@ -16,6 +17,8 @@ from ..task.card import seal_adapter
 from ..task.evaluator import SNAPSHOTS, Evaluator
 from ..task.replies import load_tokenizer
 from .worker_process import WorkerProcess
+
+_log = logging.getLogger(notes.PACKAGE)
 
 
 def train(out: Path, records: Path, server: str, resume: Path | None) -> None:
@@ -55,12 +58,22 @@ def _attempt(out: Path, records: Path, server: str, resume: Path | None) -> None
         trainer.train(resume_from_checkpoint=resume and str(resume))
 
     if evaluator:
-        evaluator.wait()  # before the seal: a sealed run is never started again
+        _wait_for(evaluator)  # before the seal: a sealed run is never started again
     if first_rank:
         seal_adapter(out / f"checkpoint-{recipe.steps}", out / runfolder.FINAL, recipe.steps)
         if "final_step" in run:  # it has gone on from an earlier end
             runfolder.write_json(out / runfolder.RUN, run | {"final_step": recipe.steps})
         shutil.rmtree(out / SNAPSHOTS, ignore_errors=True)
+
+
+def _wait_for(evaluator: Evaluator, every_s: float = 60) -> None:
+    """The notes tell the launcher that this is no hang. An evaluation has timeouts of its own."""
+    waiting = threading.Thread(target=evaluator.wait, daemon=True)
+    waiting.start()
+    waiting.join(every_s)
+    while waiting.is_alive():
+        _log.info("%s.", _stalls.EVALUATING)
+        waiting.join(every_s)
 
 
 def __getattr__(name: str) -> Any:
@@ -81,8 +94,12 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("trl").setLevel(logging.INFO)
     notes.write_to_log()
+    _stalls.offer_stack(rank := os.environ.get("RANK", "0"))
     try:
         train(**vars(parser.parse_args()))
     except RunError as error:
-        logging.getLogger(notes.PACKAGE).error("%s", error)
+        _log.error("%s", error)
         raise SystemExit(1) from None
+    except Exception as error:  # the other ranks then fail too, and their tracebacks may bury this one
+        _log.critical("Rank %s raised %s: %s", rank, type(error).__name__, error)
+        raise

@@ -38,6 +38,7 @@ class Cost:
     timeout_s: int
     watchdog_timeout_s: int
     step_s: float = 0.0
+    start_up_s: int = START_UP_S
 
 
 def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
@@ -72,6 +73,7 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
         timeout_s=timeout_s,
         watchdog_timeout_s=timeout_s + watchdog_extra_s,
         step_s=round(step_s, 2),
+        start_up_s=round(start_up_s),
     )
 
 
@@ -108,7 +110,8 @@ def _modelled_step_s(recipe: Recipe) -> float:
     size, gpu = _size(recipe), FLAVORS[recipe.trainer_flavor].gpu
     sample = SAMPLE_SHARE * recipe.max_tokens
     rank_tokens = recipe.accumulation * (recipe.token_budget or recipe.micro_batch * sample)
-    token_flops = 6 * (size.parameters + size.layers * size.hidden * sample)  # the weights, and attention
+    attended = 2 * rank_tokens / recipe.accumulation if recipe.attention == "sdpa" else sample  # it masks a whole row
+    token_flops = 6 * (size.parameters + size.layers * size.hidden * attended)
     training = rank_tokens * token_flops / (TRAINER_SHARE * gpu.tflops * 1e12)
     training += recipe.accumulation * size.layers * LAYER_OVERHEAD_S
     if recipe.gradient_checkpointing:

@@ -5,7 +5,6 @@ import math
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,13 @@ from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..prepare import prepare
+from ..processes import LOG_LINES_SHOWN as LOG_LINES_SHOWN  # release 0.2 had it here
 from ..services import flags
 from ..task import Say
 from . import probe, shipping
 from .cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
-from .hub import TRIES, Hub, name_of, url_of
-from .launcher import Confirm, cautions
+from .hub import TRIES, Hub, _obituary, url_of
+from .launcher import Confirm, _not_rehearsed, cautions
 from .specs import CHECKING, MOUNT, PASSED, PORT, PYTHON_IMAGE, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
@@ -30,11 +30,10 @@ TIMEOUT_S = 600
 REHEARSAL_TIMEOUT_S = 1800  # pulling the vLLM image may count toward it
 LONGEST_REQUEST_S = 600  # TRL's request_timeout
 SLOW_MOUNT_S = 15
-LOG_LINES_SHOWN = 30
 
 
 def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
-    """Raises at the first check that fails. Returns what the probe measured."""
+    """Raises if a check fails, once the others are judged too. Returns what the probe measured."""
     hub = Hub(poll_s=recipe.poll_s)
     hub.namespace = recipe.namespace or hub.namespace
     say(f"{PASSED}login: {hub.user['name']}")
@@ -48,7 +47,8 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
     launch_id = secrets.token_hex(6)
     launch = Launch(recipe, f"doctor-{launch_id}", hub.namespace, launch_id)
     bucket, specs = Bucket(hub, launch.bucket), _specs(launch)
-    cents = math.ceil(100 * sum(_worst_usd(spec, prices[spec.flavor]) for spec in specs.values()))
+    hours = {name: (spec.timeout_s + BILLING_STEP_S) / 3600 for name, spec in specs.items()}
+    cents = math.ceil(100 * (prices[WATCHDOG_FLAVOR] * sum(hours.values()) + EXPOSED_PORT * hours["reader"]))
     if not confirm(f"Create the private bucket {bucket.id} and start three CPU Jobs, for at most ${cents / 100:.2f}."):
         raise InputError("The bucket, gateway and image were not checked. They need a confirmation, or --yes.")
     bucket.create()
@@ -60,13 +60,18 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
         say(f"{PASSED}bucket: {bucket.id} is private and takes uploads")
         rehearsal = hub.submit(specs["rehearsal"])
         say(f"Started the rehearsal in {VLLM_IMAGE}, which takes some minutes: {rehearsal.url}")
-        result = _probe(hub, specs["reader"], specs["writer"])
-        _judge_probe(result, recipe, say)
-        _judge_rehearsal(hub, _wait(hub, rehearsal, specs["rehearsal"], _has_ended), say)
+        try:
+            result = _probe(hub, specs["reader"], specs["writer"])
+            failures = _judge_probe(result, recipe, say)
+        except RunError as error:
+            failures = [f"the probe of the mount and the gateway. {error}"]
+        failures += _judge_rehearsal(hub, _wait(hub, rehearsal, specs["rehearsal"]), say)
     finally:
         hub.cancel({LAUNCH_LABEL: launch.id})
         for path in (launch.run_path, launch.code_path):
             bucket.delete([f"{path}/{name}" for name in bucket.files(path)])
+    if failures:
+        raise RunError("\n".join(f"This check failed: {failure}" for failure in failures))
     bucket.upload({shipping.receipt_path(launch): json.dumps(result).encode()})
     say("Every check has passed. None of them used a GPU: `smoke` is the cheapest run that does.")
     return result
@@ -74,15 +79,10 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
 
 def _specs(launch: Launch) -> dict[str, JobSpec]:
     recipe = launch.recipe
-    # Twice the modelled time, since it is only modelled, and 30 s for a slow sync's pause.
-    hold_s = math.ceil(min(2 * slowest_rollout_s(recipe) + 3 * recipe.poll_s, LONGEST_REQUEST_S))
+    # Twice the modelled time, and by default three minutes at least, so that the result serves every preset.
+    hold_s = math.ceil(min(max(2 * slowest_rollout_s(recipe), 18 * recipe.poll_s), LONGEST_REQUEST_S))
     command = ["python3", "-uB", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
-    small = {
-        "image": PYTHON_IMAGE,
-        "flavor": WATCHDOG_FLAVOR,
-        "env": launch.receiver_env,
-        "needs_receiver_secret": True,
-    }
+    small = dict(image=PYTHON_IMAGE, flavor=WATCHDOG_FLAVOR, env=launch.receiver_env, needs_receiver_secret=True)
     writer = launch.job(
         "writer",
         command=command + flags(hold_s=hold_s),
@@ -104,59 +104,62 @@ def _specs(launch: Launch) -> dict[str, JobSpec]:
         flavor=WATCHDOG_FLAVOR,
         command=rehearsal_command(launch),
         timeout_s=REHEARSAL_TIMEOUT_S,
-        env=launch.receiver_env,
         needs_token=True,
     )
     return {spec.name: spec for spec in (rehearsal, reader, writer)}
 
 
-def _worst_usd(spec: JobSpec, price: float) -> float:
-    per_hour = price + (EXPOSED_PORT if spec.expose else 0)
-    return per_hour * (spec.timeout_s + BILLING_STEP_S) / 3600
-
-
 def _probe(hub: Hub, reader_spec: JobSpec, writer_spec: JobSpec) -> dict[str, Any]:
-    reader = _wait(hub, hub.submit(reader_spec), reader_spec, lambda job: bool(url_of(job)))
+    reader = _wait(hub, hub.submit(reader_spec), reader_spec)
+    if not url_of(reader):
+        raise RunError(_obituary(reader, hub.log_so_far(reader)))
     target = flags(reader=url_of(reader), reader_job=f"{hub.namespace}/{reader.id}")
     writer = hub.submit(replace(writer_spec, command=writer_spec.command + target))
-    writer = _wait(hub, writer, writer_spec, lambda job: job.status.stage == "COMPLETED")
-    for line in _log_with(hub, writer, probe.RESULT):
+    writer = _wait(hub, writer, writer_spec)
+    for line in (log := _log_with(hub, writer, probe.RESULT)):
         if line.startswith(probe.RESULT):
             return json.loads(line.removeprefix(probe.RESULT)) | {"log": writer.url}
-    raise RunError(f"The probe finished, but its log has no result: {writer.url}")
+    raise RunError(_obituary(writer, log))
 
 
-def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> None:
+def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> list[str]:
+    """Says what has passed, and returns what has not."""
+    failures = []
+
     def check(passed: bool, claim: str, cause: str) -> None:
-        if not passed:
-            raise RunError(f"This check failed: {claim}. {cause}.\nThe probe saw {result}.")
-        say(f"{PASSED}{claim}")
+        if passed:
+            say(f"{PASSED}{claim}")
+        else:
+            failures.append(f"{claim}. {cause}. See {result['log']}")
 
     check(result["reached"], "gateway: one Job reaches another's port with the token", "It never answered")
     check(result["without_token"] != 200, "gateway: the port is closed without the token", "It answered")
-    ending = f"status {result['held_status']}" if result["held_status"] else "no reply"
+    held_s, needed_s = result["held_s"], slowest_rollout_s(recipe)
     check(
-        result["held_status"] == 200,
-        f"gateway: a request may stay silent for {result['hold_s']:g} s, longer than the slowest rollout",
-        f"It was cut after {result['held_s']} s with {ending}. Long rollouts would be drawn again, which favours "
-        "short replies. Lower max_tokens or in_flight, or choose faster replicas",
+        held_s > needed_s or result["held_status"] == 200,
+        f"gateway: a request may stay silent for {held_s:.0f} s, and the slowest rollout takes about {needed_s:.0f}",
+        f"It was cut then, with status {result['held_status'] or 'none'}. Long rollouts would be drawn again, which "
+        "favours short replies. Lower max_tokens or in_flight, or choose faster replicas",
     )
-    arrived = result["delay_s"] is not None
-    check(arrived, "mount: a folder that one Job renames into place appears in another", "It never appeared")
+    for warning in _not_rehearsed(result, recipe) if held_s > needed_s else []:
+        say(warning)
     check(not result["replace_error"], "mount: a file can be replaced by rename", result["replace_error"])
     cause = f"The Hub answered {result['cancel']}"
     check(200 <= result["cancel"] < 300, "permissions: a Job can cancel another, as the watchdog must", cause)
-    slow = result["delay_s"] > SLOW_MOUNT_S and recipe.transport == "bucket"
-    warning = " That is slow, and every sync will wait as long." if slow else ""
-    say(f"{PASSED}transport=bucket: a mount delay of {result['delay_s']} s for 4.6 MB.{warning}")
+    delay_s = result["delay_s"]
+    check(delay_s is not None, "mount: a folder that one Job renames into place appears in another", "It never did")
+    if delay_s is not None:
+        slow = " That is slow, and every sync through it will wait as long." if delay_s > SLOW_MOUNT_S else ""
+        say(f"{PASSED}transport=bucket: a mount delay of {delay_s} s for 4.6 MB.{slow}")
     if result["direct_error"] and recipe.transport == "bucket":
         say(f"Warning: transport=direct would not work here. {result['direct_error']}.")
     else:
         took = "4.6 MB pass the gateway" + ("" if result["direct_error"] else f" in {result['direct_s']} s")
         check(not result["direct_error"], f"transport=direct: {took}", f"{result['direct_error']}. Use the bucket")
+    return failures
 
 
-def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> None:
+def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> list[str]:
     check = "starting the image"
     since: list[str] = []  # what was written since that check began
     for line in _log_with(hub, job, CHECKING):
@@ -166,19 +169,13 @@ def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> None:
             say(line)
         else:
             since.append(line)
-    if job.status.stage != "COMPLETED":
-        raise RunError(f"This check failed: {check}. {_obituary(job, since)}")
+    return [] if job.status.stage == "COMPLETED" else [f"{check}. {_obituary(job, since)}"]
 
 
-def _has_ended(job: JobInfo) -> bool:
-    return job.status.stage in ENDED
-
-
-def _wait(hub: Hub, job: JobInfo, spec: JobSpec, ready: Callable[[JobInfo], bool]) -> JobInfo:
+def _wait(hub: Hub, job: JobInfo, spec: JobSpec) -> JobInfo:
+    """Until it serves, has ended, or should have."""
     deadline = time.monotonic() + spec.scheduling_timeout_s + spec.timeout_s
-    while not ready(job := hub.inspect(job)):
-        if _has_ended(job) or time.monotonic() > deadline:
-            raise RunError(_obituary(job, hub.log_so_far(job)))
+    while not url_of(job := hub.inspect(job)) and job.status.stage not in ENDED and time.monotonic() < deadline:
         time.sleep(hub.poll_s / 2)
     return job
 
@@ -191,8 +188,3 @@ def _log_with(hub: Hub, job: JobInfo, start: str) -> list[str]:
             break
         time.sleep(hub.poll_s / 2)
     return log
-
-
-def _obituary(job: JobInfo, log: list[str]) -> str:
-    state = f"The {name_of(job)} Job is {job.status.stage} ({job.status.message or 'no message'}): {job.url}"
-    return "\n".join([state, *(f"  | {line}" for line in log[-LOG_LINES_SHOWN:])])

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...errors import InputError
@@ -123,8 +123,10 @@ def trainer_gb(recipe: Recipe, size: ModelSize, gpus: int) -> float:
     if not recipe.reshard_after_forward:
         weights += 2 * size.parameters
     layer = 2 * (10 * size.hidden + 4 * size.intermediate)  # bytes that a token saves for backward
-    token = layer + 2 * size.hidden * size.layers if recipe.gradient_checkpointing else layer * size.layers
     row = recipe.token_budget or recipe.micro_batch * recipe.context
+    if recipe.attention == "sdpa":
+        layer += 2 * row  # its line of the mask that keeps packed samples apart
+    token = layer + 2 * size.hidden * size.layers if recipe.gradient_checkpointing else layer * size.layers
     return (weights + row * token) / GB + OVERHEAD_GB
 
 
@@ -135,11 +137,11 @@ def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
         raise InputError(f"context={recipe.context} is more than the {size.positions} positions of {recipe.model}.")
     usable = sorted(FLAVORS.keys() & prices.keys(), key=lambda name: (prices[name], name))
     refusals = []
-    for key, obstacle in _OBSTACLES.items():
+    for key, obstacle in {"trainer_flavor": _trainer_obstacle, "replica_flavor": _replica_obstacle}.items():
         name = getattr(recipe, key)
         if name not in usable:
-            choices = ", ".join(usable)
-            raise InputError(f"The flavor {name!r} cannot run this recipe, or is unknown. Choose from {choices}.")
+            reason = "is a T4, which lacks the bfloat16 that Jobs use" if name.startswith("t4") else "is no known GPU"
+            raise InputError(f"{key}={name} {reason}. Choose from {', '.join(usable)}.")
         if reason := obstacle(recipe, size, FLAVORS[name]):
             fitting = [other for other in usable if not obstacle(recipe, size, FLAVORS[other])]
             refusals.append(f"{key}={name} {reason}. {_advice(key, FLAVORS[name].gpus, fitting)}")
@@ -150,9 +152,18 @@ def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
 
 def unchecked(recipe: Recipe) -> list[str]:
     """What `check_fit` could not judge."""
+    doubts = []
     if not size_of(recipe.model):
-        return [f"memory: the configuration of {recipe.model} is out of reach, so a 1.5B model is priced"]
-    return ["the replicas' memory, which vllm_args changes"] if _changes_memory(recipe) else []
+        doubts.append(f"memory: the configuration of {recipe.model} is out of reach, so a 1.5B model is priced")
+    elif _changes_memory(recipe):
+        doubts.append("the replicas' memory, which vllm_args changes")
+    if _kernel(recipe) not in (ATTENTION_KERNEL, "sdpa"):
+        doubts.append(f"whether attention={recipe.attention} is built for the GPUs of {recipe.trainer_flavor}")
+    return doubts
+
+
+def _kernel(recipe: Recipe) -> str:
+    return recipe.attention.partition("@")[0] or ATTENTION_KERNEL
 
 
 def _changes_memory(recipe: Recipe) -> bool:
@@ -160,8 +171,8 @@ def _changes_memory(recipe: Recipe) -> bool:
 
 
 def _trainer_obstacle(recipe: Recipe, size: ModelSize | None, flavor: Flavor) -> str:
-    if flavor.gpu.generation not in ATTENTION_GENERATIONS:
-        return f"has {flavor.gpu.name} GPUs, and TRL's {ATTENTION_KERNEL} is built only for sm80 and sm90"
+    if _kernel(recipe) == ATTENTION_KERNEL and flavor.gpu.generation not in ATTENTION_GENERATIONS:
+        return f"has {flavor.gpu.name} GPUs, which need attention=sdpa: {ATTENTION_KERNEL} is only for sm80 and sm90"
     if not size:
         return ""
     if (needed := trainer_gb(recipe, size, flavor.gpus)) > flavor.gpu.gb:
@@ -177,12 +188,6 @@ def _replica_obstacle(recipe: Recipe, size: ModelSize | None, flavor: Flavor) ->
     needed = (2 * size.parameters + recipe.context * size.cache_bytes) / GB + OVERHEAD_GB * flavor.gpus
     offered = VLLM_MEMORY_SHARE * flavor.gpu.gb * flavor.gpus
     return f"gives vLLM {offered:.0f} GB, and the model with one full context needs about {needed:.0f} (modelled)"
-
-
-_OBSTACLES: dict[str, Callable[[Recipe, ModelSize | None, Flavor], str]] = {
-    "trainer_flavor": _trainer_obstacle,
-    "replica_flavor": _replica_obstacle,
-}
 
 
 def _advice(key: str, gpus: int, fitting: list[str]) -> str:

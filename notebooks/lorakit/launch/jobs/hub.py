@@ -18,6 +18,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 from lorasync.sync.receiver import SECRET_ENV
 
 from ...errors import InputError, RunError
+from ..processes import _quoted
 from .specs import MOUNT, JobSpec
 from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 
@@ -59,6 +60,11 @@ def active(jobs: Iterable[JobInfo]) -> list[JobInfo]:
 
 def oldest_first(jobs: Iterable[JobInfo]) -> list[JobInfo]:
     return sorted(jobs, key=lambda job: job.created_at.timestamp() if job.created_at else 0)
+
+
+def _obituary(job: JobInfo, log: list[str]) -> str:
+    state = f"{job.status.stage} ({job.status.message or 'no message'})"
+    return _quoted(f"The {name_of(job)} Job is {state}: {job.url}", log)
 
 
 class Hub:
@@ -152,15 +158,11 @@ class Hub:
         hidden |= {SECRET_ENV: self._receiver_secret} if spec.needs_receiver_secret else {}
         hidden |= {name: os.environ[name] for name in spec.own_secrets}
         self._secrets |= set(hidden.values())
-        settings: dict[str, Any] = {
-            "image": spec.image,
-            "command": spec.command,
-            "flavor": spec.flavor,
-            "env": spec.env,
+        settings: dict[str, Any] = {key: getattr(spec, key) for key in ("image", "command", "flavor", "env", "labels")}
+        settings |= {
             "secrets": hidden or None,
             "timeout": spec.timeout_s,
             "scheduling_timeout": spec.scheduling_timeout_s,
-            "labels": spec.labels,
             "volumes": [Volume(type="bucket", source=spec.bucket, mount_path=MOUNT, read_only=not spec.writes)],
             "expose": spec.expose or None,
         }

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import shutil
 import signal
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from huggingface_hub import JobInfo
 
 from ... import runfolder
+from ..._stalls import Patience
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..local import progress_line, start_processes
@@ -25,6 +27,7 @@ from .watchdog import ENDED, LAUNCH_LABEL
 
 RECORDS = ("routing.jsonl", "sync.jsonl", "replicas.jsonl", runfolder.METRICS, runfolder.ROLLOUTS, "logs/*.log")
 POLLS_TO_CONFIRM = 60
+_STORAGE_TIMEOUT_S = 240  # a mount or an upload can hang, and the replicas are billed meanwhile
 
 
 def replica_urls(hub: Hub, launch: str, expected: int) -> list[str]:
@@ -78,23 +81,26 @@ def _replicas(hub: Hub, launch: str) -> list[JobInfo]:
     return sorted((job for job in jobs if name_of(job).startswith("replica")), key=name_of)
 
 
+def _cancel_replicas(hub: Hub, launch: str) -> None:
+    with contextlib.suppress(HubError):  # the watchdog does the same, in case this fails
+        hub.cancel({LAUNCH_LABEL: launch}, spare=["trainer", "watchdog"])
+
+
+def _records(folder: Path) -> dict[str, bytes]:
+    """The whole lines of each record, by its path in the folder."""
+    found = {file: file.read_bytes() for pattern in RECORDS for file in folder.glob(pattern)}
+    return {file.relative_to(folder).as_posix(): text[: text.rfind(b"\n") + 1] for file, text in found.items()}
+
+
 def copy_records(source: Path, target: Path) -> None:
-    """Copy the whole lines of each record that has changed: the mount uploads whatever is written."""
-    for file in (file for pattern in RECORDS for file in source.glob(pattern)):
-        copy, content = target / file.relative_to(source), file.read_bytes()
-        content = content[: content.rfind(b"\n") + 1]
-        if copy.exists() and copy.stat().st_size == len(content) and copy.read_bytes() == content:
-            continue
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        staged = copy.with_name(f".{copy.name}.tmp")
-        staged.write_bytes(content)
-        staged.replace(copy)
+    for name, content in _records(source).items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).write_bytes(content)
 
 
 def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> None:
     """A mount uploads in the background, drops a file whose upload failed, and has only seconds once the Job ends."""
-    patterns = (runfolder.RUN, runfolder.EVAL, runfolder.EVAL_ROLLOUTS, *RECORDS)
-    kept = [file for pattern in patterns for file in out.glob(pattern)]
+    kept = [file for name in (runfolder.RUN, runfolder.EVAL, runfolder.EVAL_ROLLOUTS) for file in out.glob(name)]
     folders = [*out.glob("checkpoint-*"), out / runfolder.BEST, out / runfolder.FINAL]
     for sealed in filter(runfolder.is_complete, folders):
         kept += [file for file in sealed.rglob("*") if file.is_file()]
@@ -103,10 +109,8 @@ def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> Non
     rewritten = [out / runfolder.BEST]
     if "final_step" in runfolder.read_run(out):
         rewritten += [out / runfolder.FINAL, out / runfolder.RUN]
-    replaced = {path: file for path, file in missing.items() if file in rewritten or file.parent in rewritten}
-    if replaced:
-        with contextlib.suppress(HubError):
-            bucket.upload(replaced)
+    with contextlib.suppress(HubError):
+        bucket.upload({path: file for path, file in missing.items() if file in rewritten or file.parent in rewritten})
     for poll in range(1, POLLS_TO_CONFIRM + 1):
         with contextlib.suppress(HubError):
             landed = bucket.sizes(list(missing))
@@ -119,46 +123,53 @@ def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> Non
     raise RunError(f"These files are not in the bucket: {', '.join(missing)}")
 
 
-def main(namespace: str, launch: str, out: Path, accelerate_config: Path) -> None:
+def main(
+    namespace: str, launch: str, out: Path, accelerate_config: Path, start_s: float = math.inf, step_s: float = math.inf
+) -> None:
     recipe = Recipe(**runfolder.read_run(out)["recipe"])
     hub = Hub(namespace, recipe.poll_s)
-    # Every close of a file on the mount puts its uploads off by 2 s, the adapters' included. So logs stay on this disk.
-    with tempfile.TemporaryDirectory() as scratch:
-        records = Path(scratch, "records")
-        records.mkdir()
-        copy_records(out, records)
+    bucket, folder = Bucket(hub, f"{namespace}/{recipe.bucket}"), f"runs/{out.name}"
+
+    def save_records() -> None:
+        """Not through the mount, where every close of a file puts the adapters' uploads off by 2 s."""
+        files = {f"{folder}/{name}": content for name, content in _records(records).items()}
+        hub.once(lambda: bucket.upload(files), _STORAGE_TIMEOUT_S)
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as at_the_end:
+        records, replicas_file = Path(scratch, "records"), Path(scratch, "replicas.txt")
+        # From the last to the first, each even if another fails. The watchdog may cancel this Job meanwhile.
+        at_the_end.callback(_cancel_replicas, hub, launch)
+        at_the_end.callback(hub.once, lambda: confirm_landed(bucket, out, folder, hub.poll_s), _STORAGE_TIMEOUT_S)
+        at_the_end.callback(save_records)
+        at_the_end.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         try:
+            copy_records(out, records)
             if checkpoint := begin_attempt(out, print):  # ranks that map one file on the mount have died of SIGBUS
                 checkpoint = Path(shutil.copytree(checkpoint, Path(scratch, checkpoint.name)))
             urls = replica_urls(hub, launch, recipe.replicas)
             recipe = recipe.model_copy(update={"replica_urls": urls, "replica_token_env": "HF_TOKEN"})
-            replicas_file = Path(scratch, "replicas.txt")
             folders = Folders(out, records, Path(scratch), checkpoint, accelerate_config, replicas_file)
             with (
                 late_replicas(hub, launch, recipe.replicas, urls, replicas_file),
-                start_processes(recipe, folders, Vllm(), print) as running,
+                start_processes(recipe, folders, Vllm(), print, Patience(recipe, start_s, step_s)) as running,
             ):
+                running.echo = True  # a Job that is killed leaves no other log
                 for row in running:
                     print(progress_line(row, recipe.steps))
                     if row["step"] % recipe.checkpoint_every == 0:
-                        try:
-                            copy_records(records, out)
-                        except OSError as error:  # they are copied again at the next checkpoint
-                            print(f"Warning: the records were not copied to the bucket: {error}")
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the watchdog may cancel this Job once its replicas are gone
-            copy_records(records, out)
-            try:
-                confirm_landed(Bucket(hub, f"{namespace}/{recipe.bucket}"), out, f"runs/{out.name}", recipe.poll_s)
-            finally:
-                with contextlib.suppress(HubError):  # the watchdog does the same, in case this fails
-                    hub.cancel({LAUNCH_LABEL: launch}, spare=["trainer", "watchdog"])
+                        with contextlib.suppress(HubError):  # they go again at the next checkpoint
+                            save_records()
+        except RunError as error:
+            print(f"error: {error}")  # now, since trouble with the bucket would take its place
+            sys.exit(1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, kind in {"--namespace": str, "--launch": str, "--out": Path, "--accelerate-config": Path}.items():
         parser.add_argument(flag, type=kind, required=True)
+    parser.add_argument("--start-s", type=float, default=math.inf, help="how long the trainer may take to start")
+    parser.add_argument("--step-s", type=float, default=math.inf, help="how long a step is expected to take")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("The Job was cancelled or timed out."))
     try:
         main(**vars(parser.parse_args()))

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,18 @@ from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..prepare import check_same_inputs, check_same_recipe, going_on, prepare
+from ..processes import _handled
 from ..task import Say
 from . import shipping, watchdog
-from .cost import PRICES, Cost, estimate
+from .cost import PRICES, Cost, estimate, slowest_rollout_s
 from .hardware import unchecked
-from .hub import Hub, HubError, active, name_of
+from .hub import Hub, HubError, _obituary, active, name_of
 from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name, tracker_keys
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
 
 Confirm = Callable[[str], bool]
+_SAFETY = 2  # a rollout may take twice its modelled time
 
 
 def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) -> None:
@@ -62,15 +64,15 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
         if unset := [name for name in tracker_keys(recipe) if not os.environ.get(name)]:
             raise InputError(f"trl.report_to needs {unset[0]} in your environment. The trainer gets it as a secret.")
         cost = estimate(recipe, PRICES | hub.prices())
-        for caution in cautions(hub, recipe):
+        receipt = bucket.read_json(shipping.receipt_path(launch))
+        for caution in cautions(hub, recipe) + _not_rehearsed(receipt, recipe):
             say(caution)
-        if not bucket.sizes([shipping.receipt_path(launch)]):
-            say("Warning: no `doctor` has passed for this code and these pins. It finds most failures for cents.")
         if not confirm(_offer(launch, cost, resuming=bool(under_way))):
             raise InputError("Nothing was started. Paid Jobs need a confirmation: --yes, or yes=True from Python.")
         # The question may have stood open for hours.
         if _running_trainer(hub, launch.run) or _run_under_way(bucket, launch, running=False) != under_way:
             raise RunError(f"{launch.run} has just been started from somewhere else.")
+        say(f"Uploading to {launch.bucket}.")
         _ship(bucket, launch, out, resumed)
         trainer = _start(hub, launch, job_specs(launch, cost), say)
     if trainer and detach:
@@ -113,6 +115,19 @@ def cautions(hub: Hub, recipe: Recipe) -> list[str]:
                 "cancelled, while those that did start are billed."
             )
     return lines
+
+
+def _not_rehearsed(receipt: dict[str, Any] | None, recipe: Recipe) -> list[str]:
+    """One `doctor` serves every recipe with the same code and pins, but another may need longer requests."""
+    if not receipt:
+        return ["Warning: no `doctor` has passed for this code and these pins. It finds most failures for cents."]
+    if receipt["held_s"] >= _SAFETY * (needed_s := slowest_rollout_s(recipe)):
+        return []
+    seen = "was seen to hold a request for" if receipt["held_status"] == 200 else "cut a request after"
+    return [
+        f"Warning: the gateway {seen} {receipt['held_s']:.0f} s, and this recipe's slowest rollout takes about "
+        f"{needed_s:.0f} (modelled). One that is cut is drawn again, which favours short replies."
+    ]
 
 
 def _run_under_way(bucket: Bucket, launch: Launch, running: bool) -> dict[str, Any] | None:
@@ -189,9 +204,8 @@ def _start(hub: Hub, launch: Launch, specs: list[JobSpec], say: Say) -> JobInfo:
 
 
 def _still_watching(hub: Hub, guard: JobInfo) -> None:
-    if (status := hub.inspect(guard).status).stage in ENDED:
-        log = "\n".join(hub.log_so_far(guard)[-10:])
-        raise RunError(f"The watchdog has ended ({status.message or status.stage}).\n{log}")
+    if (guard := hub.inspect(guard)).status.stage in ENDED:
+        raise RunError(_obituary(guard, hub.log_so_far(guard)))
 
 
 def _watching(hub: Hub, guard: JobInfo, timeout_s: float) -> JobInfo:
@@ -207,13 +221,19 @@ def _watching(hub: Hub, guard: JobInfo, timeout_s: float) -> JobInfo:
 def _follow(hub: Hub, launch: Launch, trainer: JobInfo, say: Say) -> str:
     """Stream the trainer's log, and return how it ended. Its stage says when that is, because log streams drop."""
     labels = {LAUNCH_LABEL: (trainer.labels or {})[LAUNCH_LABEL]}  # an earlier launch's, if this one only follows
-    over = threading.Event()
-    printer = threading.Thread(target=hub.stream_log, args=(trainer, say, over), daemon=True)
+    over, shown = threading.Event(), []
+
+    def show(line: str) -> None:
+        if not over.is_set():
+            shown.append(line)
+            say(line)
+
+    farewell = f"The run goes on. `{_command('stop', launch)}` ends it."
     try:
-        with _leaving_on_sigterm(f"The run goes on. `{_command('stop', launch)}` ends it."):
+        with _handled(lambda *_: sys.exit(farewell), signal.SIGTERM):  # a laptop that shuts down is no Ctrl-C
             say("The run no longer needs this machine. Ctrl-C stops its Jobs; closing the terminal does not.")
-            printer.start()
-            trainer = _until_ended(hub, trainer, say)
+            threading.Thread(target=hub.stream_log, args=(trainer, show, over), daemon=True).start()
+            _until_ended(hub, trainer, say)
     except KeyboardInterrupt:
         say("Stopping the Jobs. The same command again resumes from the last checkpoint.")
         hub.cancel(labels)
@@ -221,11 +241,13 @@ def _follow(hub: Hub, launch: Launch, trainer: JobInfo, say: Say) -> str:
     finally:
         over.set()
     hub.cancel(labels)
-    printer.join(hub.poll_s)
-    return _post_mortem(hub, trainer, hub.jobs(labels))
+    with contextlib.suppress(HubError):
+        for line in hub.log_so_far(trainer)[len(shown) :]:  # a stream that dropped may not have come back yet
+            say(line)
+    return _post_mortem(hub, hub.jobs(labels))
 
 
-def _until_ended(hub: Hub, job: JobInfo, say: Say) -> JobInfo:
+def _until_ended(hub: Hub, job: JobInfo, say: Say) -> None:
     while job.status.stage not in ENDED:
         time.sleep(hub.poll_s)
         try:
@@ -234,25 +256,14 @@ def _until_ended(hub: Hub, job: JobInfo, say: Say) -> JobInfo:
             if not error.may_pass:
                 raise
             say("The Hub cannot be reached. The run goes on without this machine.")
-    return job
 
 
-@contextlib.contextmanager
-def _leaving_on_sigterm(farewell: str) -> Iterator[None]:
-    """A laptop that shuts down sends SIGTERM, which must not be taken for Ctrl-C."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(farewell))
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield
-
-
-def _post_mortem(hub: Hub, trainer: JobInfo, jobs: list[JobInfo]) -> str:
-    lines = [f"The trainer ended as {trainer.status.stage} ({trainer.status.message or 'no message'}): {trainer.url}"]
+def _post_mortem(hub: Hub, jobs: list[JobInfo]) -> str:
+    lines = []
     for job in jobs:
         with contextlib.suppress(HubError):
             if name_of(job) == "watchdog":
                 lines += [f"The watchdog said: {line}" for line in hub.log_so_far(job) if line.startswith("Stopping")]
-            elif job.id != trainer.id and job.status.stage == "ERROR":
-                lines += [f"{name_of(job)} failed:", *(f"  | {line}" for line in hub.log_so_far(job)[-20:])]
+            elif name_of(job) == "trainer" or job.status.stage != "CANCELED":  # vLLM exits with 0 after a crash
+                lines.append(_obituary(job, hub.log_so_far(job)))
     return "\n".join(lines)

@@ -20,7 +20,7 @@ def rehearse(out: Path) -> None:
     print(f"{PASSED}install: {versions}")
 
     print(f"{CHECKING}importing the trainer and the proxy")
-    for name in (".inside", "...proxy.command", "...train.script", "...train.trainer"):
+    for name in (".inside", "lorasync.proxy.command", "...train.script", "...train.trainer"):
         importlib.import_module(name, __package__)
     from ...train.config import grpo_config
 
@@ -31,13 +31,22 @@ def rehearse(out: Path) -> None:
     print(f"{CHECKING}loading the tokenizer, the model's configuration and the problems, and calling the reward")
     check_prepared(out, lambda line: print(f"{PASSED}{line}"))
 
-    print(f"{CHECKING}fetching the attention kernel")
-    import kernels
-    from transformers.integrations.hub_kernels import get_attn_kernel_version
+    if recipe.attention != "sdpa":
+        _load_kernel(recipe.attention or ATTENTION_KERNEL)
 
-    # The build is chosen by torch's own CUDA version, so this is the one that the trainer will load.
-    build = kernels.install_kernel(ATTENTION_KERNEL, version=get_attn_kernel_version(ATTENTION_KERNEL))
-    print(f"{PASSED}attention kernel: {ATTENTION_KERNEL} has the build {build.name}")
+
+def _load_kernel(name: str) -> None:
+    """Through `get_kernel`, as the trainer will. The build follows torch's CUDA version, so it is the same one."""
+    print(f"{CHECKING}loading the attention kernel {name}")
+    from transformers.integrations.hub_kernels import load_and_register_attn_kernel
+
+    try:
+        load_and_register_attn_kernel(name)
+        print(f"{PASSED}attention kernel: {name} loads")
+    except ValueError as error:
+        if "libcuda.so.1: cannot open" not in str(error):  # the driver, which only a machine with a GPU has
+            raise InputError(f"{error}\nChoose another revision or kernel with `attention`, or sdpa.") from None
+        print(f"{PASSED}attention kernel: {name} loads as far as the GPU's driver")
 
 
 if __name__ == "__main__":

@@ -32,8 +32,9 @@ def code_zip() -> bytes:
 
 
 def receipt_path(launch: Launch) -> str:
-    """Where `doctor` notes that it has passed for this code, these pins and this image."""
-    digest = hashlib.sha256(code_zip() + f"{VLLM_IMAGE}\n{requirements(launch.recipe)}".encode())
+    """Where `doctor` notes that it has passed for this code, these pins, this kernel and this image."""
+    setting = f"{VLLM_IMAGE}\n{requirements(launch.recipe)}{launch.recipe.attention}"
+    digest = hashlib.sha256(code_zip() + setting.encode())
     return f"doctor/{digest.hexdigest()[:16]}.json"
 
 

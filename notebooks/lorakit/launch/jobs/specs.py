@@ -31,6 +31,8 @@ IN_THE_IMAGE = ("aiohttp", "numpy", "pydantic", "pyyaml", "regex", "requests", "
 KEEP = "python3 -m pip list --format=freeze | grep -iE '^(torch|vllm|triton|flashinfer)' > keep.txt"
 INSTALL = "python3 -m pip install --break-system-packages --constraint keep.txt --requirement"
 ONLY_IF_IT_FAILS = "> pip.log 2>&1 || ! tail -n 30 pip.log"  # with --quiet, pip would not say what conflicts
+_UNPACK = 'cd "$(mktemp -d)" && python3 -m zipfile -e {code}/code.zip .'
+_ADD_PINS = f"{KEEP} && ({INSTALL} {{code}}/requirements.txt {ONLY_IF_IT_FAILS})"
 TRAINER_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # rows of changing length fragment the memory
 CHECKING, PASSED = "checking: ", "ok  "  # how the lines of a rehearsal's log begin
 
@@ -101,7 +103,6 @@ class Launch:
 
     @property
     def receiver_path(self) -> str:
-        """A folder of its own, since it goes on vLLM's import path."""
         return f"{self.code_path}/middleware"
 
     @property
@@ -131,7 +132,7 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         "watchdog",
         image=PYTHON_IMAGE,
         flavor=WATCHDOG_FLAVOR,
-        command=["python3", "-u", f"{code}/watchdog.py", *who, *limits],
+        command=["python3", "-uP", f"{code}/watchdog.py", *who, *limits],
         timeout_s=cost.watchdog_timeout_s,
         needs_token=True,
     )
@@ -141,8 +142,8 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         launch.job(
             f"replica-{index}",
             flavor=recipe.replica_flavor,
-            command=_replica_command(launch, index),
-            env=VLLM_ENV | launch.receiver_env if direct else VLLM_ENV,
+            command=_with_receiver(launch, _replica_command(launch, index)),
+            env=VLLM_ENV,
             expose=[PORT],
             needs_token=True,  # for a private or gated model, and for the Hub's rate limits
             **on_gpu,
@@ -150,10 +151,11 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
         for index in range(recipe.replicas)
     ]
     arguments = who + flags(out=out, accelerate_config=f"{code}/accelerate.json")
+    arguments += flags(start_s=round(1.5 * cost.start_up_s), step_s=cost.step_s)
     trainer = launch.job(
         "trainer",
         flavor=recipe.trainer_flavor,
-        command=_in_order(*_unpack(code), *_install(code), _become("inside", arguments)),
+        command=_in_order(_UNPACK.format(code=code), _ADD_PINS.format(code=code), _become("inside", arguments)),
         env=TRAINER_ENV,
         writes=True,
         needs_token=True,
@@ -173,12 +175,12 @@ def rehearsal_command(launch: Launch) -> list[str]:
     code = f"{MOUNT}/{launch.code_path}"
     return _in_order(
         f"echo {CHECKING}unpacking the code",
-        *_unpack(code),
+        _UNPACK.format(code=code),
         f"echo {PASSED!r}code: unpacked from the bucket",
         f"echo {CHECKING}giving the flags of a replica to vLLM",
-        shlex.join(["python3", f"{code}/vllm_parser.py", *_replica_command(launch, 0)]),
+        shlex.join(_with_receiver(launch, ["python3", f"{code}/vllm_parser.py", *_replica_command(launch, 0)])),
         f"echo {CHECKING}installing the pinned packages",
-        *_install(code),
+        _ADD_PINS.format(code=code),
         _become("rehearsal", flags(out=f"{MOUNT}/{launch.run_path}")),
     )
 
@@ -187,16 +189,16 @@ def _replica_command(launch: Launch, index: int) -> list[str]:
     return vllm_serve(launch.recipe, index, launch.model, host="0.0.0.0", port=PORT)
 
 
+def _with_receiver(launch: Launch, command: list[str]) -> list[str]:
+    """From a local copy. With the mount on the import path, a hiccup there could break any import."""
+    if launch.recipe.transport != "direct":
+        return command
+    copy = f'export PYTHONPATH="$(mktemp -d)" && cp {MOUNT}/{launch.receiver_path}/receiver.py "$PYTHONPATH"'
+    return [*_in_order(copy, 'exec "$@"'), "bash", *command]
+
+
 def _in_order(*steps: str) -> list[str]:
     return ["bash", "-c", " && ".join(steps)]
-
-
-def _unpack(code: str) -> list[str]:
-    return ['cd "$(mktemp -d)"', shlex.join(["python3", "-m", "zipfile", "-e", f"{code}/code.zip", "."])]
-
-
-def _install(code: str) -> list[str]:
-    return [KEEP, f"({INSTALL} {code}/requirements.txt {ONLY_IF_IT_FAILS})"]
 
 
 def _become(module: str, arguments: list[str]) -> str:
@@ -230,11 +232,12 @@ def accelerate_config(recipe: Recipe) -> dict[str, Any]:
 
 
 _NOT_THE_EXPERIMENT = {"max_cost_usd", "expected_step_s", "scheduling_timeout_s", "poll_s", "namespace", "bucket"}
+_NOT_THE_EXPERIMENT |= {"step_timeout_s"}
+_PUBLISHED_KERNEL = f"{ATTENTION_KERNEL}@v1"
 _ALWAYS_DIFFERENT = [
     "TRL is the 1.14.2 release. The published runs used its pull request's branch.",
     "The grader is this kit's. The published one parses answers unboxed: it accepts 2\\sqrt{5} for 2\\sqrt{3}, and "
     "cannot parse 160 of the 1,460 gold answers. How far that moves the curve is unknown.",
-    f"transformers 5.27.1 fetches version 2 of {ATTENTION_KERNEL}. The published runs had version 1.",
     "The trainer's packages are pinned. The published runs took the newest of their day.",
     "Each replica has its own --seed, so that two cannot return the same samples.",
     "--max-cpu-loras is four times the slots (published: 8), so that no adapter is read again after TRL deleted it.",
@@ -251,9 +254,11 @@ _ALWAYS_DIFFERENT = [
 def differences(recipe: Recipe) -> list[str]:
     """Every way in which this differs from the nearest published run."""
     ours = recipe.model_dump(exclude=_NOT_THE_EXPERIMENT)
+    if recipe.attention in ("", ATTENTION_KERNEL):
+        ours["attention"] = f"{ATTENTION_KERNEL}@v2"  # the branch that transformers 5.27.1 takes, and which moves
 
     def changes(run: str) -> list[str]:
-        theirs = Recipe(**PUBLISHED[run]).model_dump()
+        theirs = Recipe(**PUBLISHED[run], attention=_PUBLISHED_KERNEL).model_dump()
         return [f"{key} is {ours[key]!r} ({run}: {theirs[key]!r})." for key in ours if ours[key] != theirs[key]]
 
     return min(map(changes, reversed(PUBLISHED)), key=len) + _ALWAYS_DIFFERENT

@@ -1,10 +1,13 @@
 """A Storage Bucket as the launcher sees it: through the Hub's API, not through a mount."""
 
+import functools
 import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub.utils import disable_progress_bars
 
 from ... import runfolder
 from ...errors import InputError
@@ -43,15 +46,16 @@ class Bucket:
 
     def upload(self, files: Mapping[str, Path | bytes]) -> None:
         add: list[Any] = [(content, path) for path, content in files.items()]
-        self._hub.retried(lambda: self._api.batch_bucket_files(self.id, add=add), timeout_s=None)
+        with disable_progress_bars():  # a dozen for each batch, even in a log
+            self._hub.retried(lambda: self._api.batch_bucket_files(self.id, add=add), timeout_s=None)
         if missing := sorted(files.keys() - self.sizes(list(files)).keys()):  # a batch can fail in part
             raise HubError(f"These files did not reach {self.id}: {', '.join(missing)}")
 
     def download(self, files: Mapping[str, Path]) -> None:
         pairs: list[Any] = list(files.items())
-        for target in files.values():
-            target.parent.mkdir(parents=True, exist_ok=True)
-        self._hub.retried(lambda: self._api.download_bucket_files(self.id, pairs, raise_on_missing_files=True), None)
+        download = functools.partial(self._api.download_bucket_files, self.id, pairs, raise_on_missing_files=True)
+        with disable_progress_bars():
+            self._hub.retried(download, timeout_s=None)
 
     def delete(self, paths: list[str]) -> None:
         self._hub.retried(lambda: self._api.batch_bucket_files(self.id, delete=paths))

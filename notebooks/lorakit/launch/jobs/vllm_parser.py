@@ -20,7 +20,7 @@ def parse(command: list[str]) -> None:
 
     parser, serve = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
-    args = parser.parse_args(command[1:])
+    args = parser.parse_args(command[command.index("serve") :])
     serve.validate(args)
     for name in args.middleware:  # vLLM would import it only after loading the model
         pkgutil.resolve_name(name)

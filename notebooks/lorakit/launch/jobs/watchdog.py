@@ -30,11 +30,16 @@ def call(method: str, path: str) -> Any:
 
 
 def reason_to_stop(
-    stages: Mapping[str, str], seconds: float, limits: argparse.Namespace, stuck: Collection[str] | None = None
+    stages: Mapping[str, str],
+    seconds: float,
+    limits: argparse.Namespace,
+    stuck: Collection[str] | None = None,
+    unbilled_s: float = 0,
 ) -> str | None:
     """Why the whole launch should end, if it should.
 
     `stages` has every Job of the launch but the watchdog, and `seconds` counts from the watchdog's start.
+    For `unbilled_s` of those, no Job was running.
     `stuck` names the Jobs that have been queued for too long, and by default counts from that start as well.
     """
     if stuck is None:
@@ -49,11 +54,12 @@ def reason_to_stop(
         return "no replica is left"
     if "trainer" in stuck or (left and all(name in stuck for name in left)):
         return f"{', '.join(sorted(stuck))} found no hardware in {limits.scheduling_timeout_s:g} s"
-    return "the spending cap is reached" if seconds > limits.timeout_s else None
+    return "the spending cap is reached" if seconds - unbilled_s > limits.timeout_s else None
 
 
 def watch(args: argparse.Namespace) -> None:
-    started, reason, quiet_polls = time.monotonic(), None, 0
+    started = now = time.monotonic()
+    reason, quiet_polls, unbilled_s = None, 0, 0.0
     known: dict[str, dict[str, Any]] = {}  # kept between polls: one listing that misses a Job is no news
     queued_since: dict[str, float] = {}
     _list(args, first=True)
@@ -61,11 +67,14 @@ def watch(args: argparse.Namespace) -> None:
     while quiet_polls < 2:
         time.sleep(args.poll_s)
         known |= _list(args)
-        now, stages = time.monotonic(), {name: job["status"]["stage"] for name, job in known.items()}
+        stages = {name: job["status"]["stage"] for name, job in known.items()}
+        before, now = now, time.monotonic()
+        if "RUNNING" not in stages.values():
+            unbilled_s += now - before
         # A Job that goes back to the queue gets the whole allowance again.
         queued_since = {name: queued_since.get(name, now) for name in stages if stages[name] == "SCHEDULING"}
         stuck = [name for name, since in queued_since.items() if now - since > args.scheduling_timeout_s]
-        if not reason and (reason := reason_to_stop(stages, now - started, args, stuck)):
+        if not reason and (reason := reason_to_stop(stages, now - started, args, stuck, unbilled_s)):
             print(f"Stopping the run: {reason}.")
         if reason:
             unwanted = [name for name in stages if stages[name] not in ENDED]
