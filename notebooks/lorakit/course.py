@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dis
 import itertools
 import math
 import os
@@ -15,14 +16,27 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import display
 
+from .errors import InputError, RunError
 from .imports import whole_imports
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, whichever folder the notebook is run from
+_STEPS_OF_A_BLANK = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}  # a function with no lines yet
+
+for _error in (InputError, RunError):  # their messages say it all, and IPython shows this in place of a traceback
+    _error._render_traceback_ = lambda error: [str(error)]  # type: ignore[union-attr]
+
+
+def require(holds: Any, otherwise: str) -> None:
+    """Check what a reader has typed, and stop the cell with one sentence if it cannot be used."""
+    if not holds:
+        raise InputError(otherwise)
 
 
 def out_folder(chosen: str | Path, default: str) -> Path:
     """Where a notebook writes: its parameter OUT_DIR or, if that is empty, `default` in the checkout."""
-    return Path(chosen).expanduser().resolve() if chosen else ROOT / default
+    folder = Path(str(chosen)).expanduser().resolve() if chosen else ROOT / default
+    require(not folder.is_file(), f"OUT_DIR must be a folder, and {folder} is a file.")
+    return folder
 
 
 def claim(holds: Any, that: str) -> None:
@@ -71,8 +85,10 @@ def verdict(function: Callable[..., Any], *cases: Case) -> str:
             answer = _plain(function(*copy.deepcopy(one.arguments)))
         except Exception as error:
             return f"Not yet: {call} raises {type(error).__name__}: {error}\n{one.hint}"
-        if answer is None and one is cases[0]:
+        if answer is None and {step.opname for step in dis.get_instructions(function)} <= _STEPS_OF_A_BLANK:
             return f"Your turn: make {function.__name__} return its answer."
+        if answer is None and one.gives is not None:
+            return f"Not yet: {call} gives nothing back. Is a `return` missing?"
         if not _same(answer, one.gives):
             wrong = f"{call} gives {answer!r}, and should give {one.gives!r}."
             return f"Not yet: {wrong}\n{one.hint}"
