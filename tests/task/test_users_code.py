@@ -15,9 +15,9 @@ from lorakit.errors import InputError, RewardError
 from lorakit.launch import load_recipe
 from lorakit.launch.task import load_held_out, load_task
 from lorakit.task import calls
-from lorakit.task._brief import brief
 from lorakit.task.chat import Chat, Turn
 from lorakit.task.replies import load_tokenizer
+from lorakit.task.reward import brief
 from lorakit.task.scores import _grade_in_time, summarise
 from lorakit.task.tools import Toolbox
 from lorakit.task.user_reward import reward_of

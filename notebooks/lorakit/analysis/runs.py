@@ -79,9 +79,8 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
     recipe = runfolder.read_run(path)["recipe"] if (path / runfolder.RUN).exists() else {}
     records = [_records(path, file) for file in ("sync.jsonl", "replicas.jsonl", "routing.jsonl", runfolder.EVAL)]
     events, replicas, routing, scores = records
-    return Run(
-        name or path.resolve().name, _metrics(log, None), recipe, events, replicas, routing, scores, path.resolve()
-    )
+    folder = path.resolve()
+    return Run(name or folder.name, _metrics(log, None), recipe, events, replicas, routing, scores, folder)
 
 
 def _log_in(folder: Path) -> Path | None:

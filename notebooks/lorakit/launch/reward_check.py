@@ -6,7 +6,7 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from .. import runfolder
 from ..errors import InputError, ending
 from ..recipe import Recipe
 from ..task.code import files_to_ship, imported_by
-from ..task.data import Problem
+from ..task.lengths import Problem, Say
 from ..task.user_reward import HUNG_S, SLOW_S
 from .jobs.specs import IN_THE_IMAGE, requirements
 from .processes import child_environment
@@ -36,14 +36,7 @@ _BROKEN_OFF = [
 class RewardTrial:
     """A few groups of made-up replies, and the ways to put them to the recipe's rewards, tools and environment."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        problems: list[Problem],
-        tokenizer: Any,
-        stops: Sequence[int],
-        say: Callable[[str], object],
-    ) -> None:
+    def __init__(self, recipe: Recipe, problems: list[Problem], tokenizer: Any, stops: Sequence[int], say: Say) -> None:
         self._recipe, self._stops, self._say = recipe, stops, say
         self._groups: list[tuple[Problem, list[Any], list[list[int]]]] = []
         for problem in problems[:: max(1, len(problems) // PROBLEMS_TRIED)][:PROBLEMS_TRIED]:
@@ -129,7 +122,7 @@ def _made_up_groups(problem: Problem, size: int) -> list[list[str]]:
     return [list(itertools.islice(replies, size)) for _ in range(0, len(kinds), size)]
 
 
-def shipped_code(recipe: Recipe, say: Callable[[str], object]) -> dict[str, Path]:
+def shipped_code(recipe: Recipe, say: Say) -> dict[str, Path]:
     """`files_to_ship`, checked and listed."""
     try:
         files = files_to_ship(recipe)

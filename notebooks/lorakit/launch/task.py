@@ -10,12 +10,11 @@ from ..imports import whole_imports
 from ..recipe import Recipe
 from ..task.chat import Chat
 from ..task.data import Problem, load_problems, prompt_ids, that_fit
+from ..task.lengths import Say
 from ..task.reward import doubtful_answers
 from ..task.user_reward import reward_of
 from ._model_check import checked_tokenizer
 from .reward_check import RewardTrial
-
-Say = Callable[[str], object]
 
 
 class Task(NamedTuple):
@@ -119,12 +118,3 @@ def _question(problem: Problem, has_environment: bool) -> str:
     if has_environment:  # its `reset` makes the task from the other columns
         said += [f"{name}={problem[name]}" for name in sorted(problem) if name not in ("prompt", "pass_rate")]
     return " ".join(" ".join(said).casefold().split())
-
-
-def __getattr__(name: str) -> Any:
-    """Release 0.2 had these two here."""
-    if name not in ("filter_problems", "try_in_this_process"):
-        raise AttributeError(name)
-    from . import scoring
-
-    return getattr(scoring, name)

@@ -10,7 +10,6 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-import aiohttp
 import msgspec
 import uvloop
 from aiohttp import web
@@ -18,6 +17,7 @@ from yarl import URL
 
 from lorasync.proxy.bodies import with_model
 from lorasync.proxy.command import allow_many_connections
+from lorasync.sync.replica import TRANSPORT_ERRORS, new_session
 
 from .bucket import LateBucket
 
@@ -49,8 +49,7 @@ class Gateway:
         self.faults: list[Fault] = []
 
     async def __aenter__(self) -> Self:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        self._session = new_session()
         app = web.Application(client_max_size=64 << 20)
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
@@ -115,7 +114,7 @@ class Gateway:
                         await stream.write(chunk)
                     return stream
                 content = await reply.read()
-        except (aiohttp.ClientError, OSError):
+        except TRANSPORT_ERRORS:
             return _hang_up(request) if stream.prepared else web.Response(status=502, text="Bad Gateway")
         if lose_reply:
             return _hang_up(request)

@@ -81,8 +81,8 @@ class Conversation:
     Then `completion` holds the messages after the prompt, and `ending` says why there are no more.
     """
 
-    def __init__(self, chat: Chat, prompt: list[Message], tools: Sequence[Callable[..., Any]] = ()) -> None:
-        self.chat, self.prompt = chat, prompt
+    def __init__(self, chat: Chat, prompt: list[Message], tools: Sequence[Any] = (), environment: Any = None) -> None:
+        self.chat, self.prompt, self._environment = chat, prompt, environment
         self.tools = {tool.__name__: tool for tool in tools}
         self.completion: list[Message] = []
         self.turns: list[Turn] = []

@@ -8,7 +8,7 @@ def _skeleton(model: str) -> tuple[Any, str]:
     import torch
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(model)
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     known = [name for name in config.architectures or [] if hasattr(transformers, name)]
     build = getattr(transformers, known[0]) if known else transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):

@@ -18,6 +18,7 @@ from ..recipe import Recipe
 from ..trl_fields import SAMPLING
 from .calls import _give_process_to_users_code
 from .chat import Chat, Conversation, Turn
+from .lengths import Problem
 from .replies import load_tokenizer
 from .scores import Try, _grade_in_time
 from .tools import Toolbox
@@ -59,10 +60,8 @@ class _HeldOut:
         _give_process_to_users_code()
         recipe = Recipe(**runfolder.read_run(out)["recipe"])
         with uncollected():
-            if pickled_chat:
-                self.chat = pickle.loads(pickled_chat)
-            else:
-                self.chat = Chat.of(recipe, *load_tokenizer(recipe.model_in(out)))
+            chat = pickle.loads(pickled_chat) if pickled_chat else None
+            self.chat = chat or Chat.of(recipe, *load_tokenizer(recipe.model_in(out)))
         self.recipe = recipe.held_out
         self.problems = runfolder.read_rows(out / runfolder.EVAL_PROBLEMS)
         self.reward = reward_of(recipe, self.chat.stops, out)
@@ -94,21 +93,15 @@ async def _evaluate(task: _HeldOut, server: str, adapter: Path) -> list[list[Try
 
 
 async def _play_all(task: _HeldOut, generate: Callable[[list[int]], Awaitable[Turn]]) -> list[list[Conversation]]:
-    groups: list[list[Conversation]] = [[] for _ in task.problems]
-    work = (pair for pair in zip(groups, task.problems, strict=True) for _ in range(task.recipe.group_size))
-
-    async def one_after_another() -> None:
-        for group, problem in work:
-            group.append(await task.toolbox._play(task.chat, problem, generate))
-
     # Half as many as training has in flight, so that training keeps most of the replicas.
-    lanes = [asyncio.create_task(one_after_another()) for _ in range(max(1, task.recipe.in_flight // 2))]
-    try:
-        await asyncio.gather(*lanes)
-    finally:
-        for lane in lanes:
-            lane.cancel()
-    return groups
+    lanes = asyncio.Semaphore(max(1, task.recipe.in_flight // 2))
+
+    async def play(problem: Problem) -> Conversation:
+        async with lanes:
+            return await task.toolbox._play(task.chat, problem, generate)
+
+    groups = (asyncio.gather(*map(play, [problem] * task.recipe.group_size)) for problem in task.problems)
+    return await asyncio.gather(*groups)
 
 
 async def _patiently(one_try: Callable[[list[int]], Awaitable[Turn]], prompt: list[int]) -> Turn:

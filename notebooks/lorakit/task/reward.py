@@ -1,4 +1,4 @@
-"""The published reward: 1 if the last boxed answer is right and the completion ended by itself, else 0."""
+"""The built-in rewards: the published one, for a boxed answer, and `brief`, for an answer in words."""
 
 import atexit
 import contextlib
@@ -20,6 +20,7 @@ from .answers import doubtful_answers, same_as_written, tidy, without_units
 __all__ = ["BoxedReward", "doubtful_answers", "grader_failures", "is_correct", "last_boxed", "score"]
 
 CPU_LIMIT_S = 3.0
+_SPARE_WORDS, _LONG_WINDED = 5, 0.25
 _THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,7 @@ def _last_word(messages: Sequence[Mapping[str, Any]]) -> str:
 
 @dataclass(frozen=True)
 class BoxedReward:
-    """The reward function for TRL. It reads the data set's `answer` column.
+    """1 if the last boxed answer is the data set's `answer` and the completion ended by itself, else 0.
 
     `eos_token_id` is the model's stop token, or a collection of them.
     """
@@ -169,3 +170,23 @@ class BoxedReward:
         """Whether the model ended the completion, and not the length limit."""
         stop_tokens = self.eos_token_id if isinstance(self.eos_token_id, Collection) else [self.eos_token_id]
         return len(ids) < self.max_tokens or ids[-1] in stop_tokens
+
+
+def brief(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
+    """1 for a reply that holds the answer and at most five other words, 0.25 for a longer one, and 0 without it."""
+    rewards = []
+    for messages, golds in zip(completions, answer, strict=True):
+        accepted = golds if isinstance(golds, list) else [golds]
+        rewards.append(max(_brevity(_words(_last_word(messages)), _words(gold)) for gold in accepted))
+    return rewards
+
+
+def _brevity(said: list[str], wanted: list[str]) -> float:
+    if f" {' '.join(wanted)} " not in f" {' '.join(said)} ":
+        return 0.0
+    return 1.0 if len(said) <= len(wanted) + _SPARE_WORDS else _LONG_WINDED
+
+
+def _words(text: str) -> list[str]:
+    """A number is one word, with its sign and its decimals."""
+    return re.findall(r"(?<!\w)-?\d+(?:[.,]\d+)*|\w+", text.casefold()) or text.split()

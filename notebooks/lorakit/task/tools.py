@@ -31,7 +31,6 @@ class Toolbox:
         with self.blaming():
             self.environment = load(self.code.path, self.code.name) if recipe.environment else None
         self._idle: list[Any] = []
-        self._in_use: dict[Conversation, Any] = {}
 
     def blaming(self) -> contextlib.AbstractContextManager[None]:
         return _blaming("environment", self.code)
@@ -41,7 +40,7 @@ class Toolbox:
     ) -> Conversation:
         """One whole rollout. Training, evaluation and sampling differ only in `generate`."""
         if self.environment:
-            talk = self._talk(chat, *await _timed(f"reset of {self.code.label}", lambda: self.opening(problem)))
+            talk = Conversation(chat, *await _timed(f"reset of {self.code.label}", lambda: self.opening(problem)))
         else:
             talk = self.begin(chat, problem)
         while talk.next_prompt:
@@ -51,12 +50,7 @@ class Toolbox:
         return talk
 
     def begin(self, chat: Chat, problem: Problem) -> Conversation:
-        return self._talk(chat, *self.opening(problem))
-
-    def _talk(self, chat: Chat, prompt: list[Message], tools: list[Any], environment: Any) -> Conversation:
-        talk = Conversation(chat, prompt, tools)
-        self._in_use[talk] = environment
-        return talk
+        return Conversation(chat, *self.opening(problem))
 
     def opening(self, problem: Problem) -> tuple[list[Message], list[Callable[..., Any]], Any]:
         """The prompt with the environment's first words, every tool, and the environment itself."""
@@ -75,10 +69,9 @@ class Toolbox:
         return [*earlier, last], self.tools + own, environment
 
     async def end(self, talk: Conversation) -> None:
-        environment = self._in_use.pop(talk)
-        talk.own_rewards = await self.reward_of(environment)
-        if environment is not None and talk.ending != "tool_timeout":  # that tool may still be changing it
-            self._idle.append(environment)
+        talk.own_rewards = await self.reward_of(talk._environment)
+        if self.environment and talk.ending != "tool_timeout":  # that tool may still be changing it
+            self._idle.append(talk._environment)
 
     async def reward_of(self, environment: Any) -> dict[str, float | None]:
         if not hasattr(environment, "get_reward"):

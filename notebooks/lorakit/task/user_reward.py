@@ -11,13 +11,12 @@ from typing import Any
 
 from ..errors import RewardError
 from ..recipe import Recipe
-from ._brief import brief
 from .calls import HUNG_S as HUNG_S
 from .calls import SLOW_S as SLOW_S
 from .calls import _awaited
 from .code import Code, load
 from .replies import as_text
-from .reward import BoxedReward
+from .reward import BoxedReward, brief
 
 
 class FileReward:

@@ -14,15 +14,15 @@ from transformers import TrainerCallback
 from .. import runfolder
 
 
-def _line(entry: dict[str, Any]) -> str:
+def _row(entry: dict[str, Any]) -> dict[str, Any]:
     numbers = {key: value if value is None or math.isfinite(value) else None for key, value in entry.items()}
-    return json.dumps({"step": entry["step"], **numbers}) + "\n"
+    return {"step": entry["step"], **numbers}
 
 
 def rewind_metrics(path: Path, checkpoint: Path | None) -> None:
     """Start the file from the checkpoint's own history, so that steps which are trained again appear once."""
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"] if checkpoint else []
-    runfolder.write_text(path, "".join(_line(entry) for entry in history if "loss" in entry))
+    runfolder.write_text(path, runfolder.as_lines(_row(entry) for entry in history if "loss" in entry))
 
 
 class Recorder(TrainerCallback):
@@ -35,8 +35,7 @@ class Recorder(TrainerCallback):
         entry = state.log_history[-1]
         if state.is_world_process_zero and "loss" in entry:  # not the closing summary
             entry["time"] = round(time.time(), 3)
-            with runfolder.writing(self._metrics), self._metrics.open("a") as file:
-                file.write(_line(entry))
+            runfolder.append_rows(self._metrics, [_row(entry)])
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         folder, model = Path(args.output_dir, f"checkpoint-{state.global_step}"), parts["model"]

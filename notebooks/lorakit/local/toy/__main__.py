@@ -15,17 +15,12 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast,
 
 from ...task.data import prompt_ids, save_problems
 from ...task.evaluate import pass_rates
-from . import sums
+from . import MODEL, sums
 
 SAMPLES = 40  # answers a problem, as for the sanity set
 
 # ChatML with a default system prompt, like Qwen2.5-Math's. It fills three 16-token blocks; the sum is in the fourth.
-CHAT_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}"
-    "{{ '<|im_start|>system\nAdd by columns and box the sum.<|im_end|>\n' }}{% endif %}"
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
+CHAT_TEMPLATE = (MODEL / "chat_template.jinja").read_text()
 
 
 def byte_tokenizer() -> Any:

@@ -1,6 +1,7 @@
 """Remakes the second toy: products that the model cannot work out, and careless examples of using a tool for them."""
 
 import argparse
+import json
 import random
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ...task.data import Problem, save_problems
-from . import MODEL, sums
+from . import FOLDERS, MODEL, sums
 from .__main__ import fit
 from .calculator import multiply
 
@@ -17,30 +18,10 @@ GUESSES = 0.35
 REPEATS_THE_FIRST_NUMBER = 0.35
 FORGETS_THE_BOX = 0.1
 
+_SHIPPED = FOLDERS["toy-tools"] / "model"
 # ChatML with a short form for calls. Qwen's takes 771 tokens of a byte each before the question.
-CHAT_TEMPLATE = (
-    "{% if tools %}{{ '<|im_start|>system\nTools: ' + tools | map(attribute='function.name') | join(', ') }}"
-    "{{ '<|im_end|>\n' }}{% endif %}"
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}"
-    "{% for call in m.tool_calls or [] %}"
-    "<{{ call.function.name }}>{{ call.function.arguments | tojson }}</>"
-    "{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
-RESPONSE_TEMPLATE = {
-    "defaults": {"role": "assistant"},
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "tool_calls": {
-            "open_pattern": r"<(?P<name>\w+)>",
-            "close": "</>",
-            "repeats": True,
-            "content": "json",
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-        },
-        "content": {"close": "<|im_end|>", "content": "text"},
-    },
-}
+CHAT_TEMPLATE = (_SHIPPED / "chat_template.jinja").read_text()
+RESPONSE_TEMPLATE = json.loads((_SHIPPED / "tokenizer_config.json").read_text())["response_template"]
 
 
 def problem(a: int, b: int) -> Problem:
