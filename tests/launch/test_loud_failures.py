@@ -53,7 +53,7 @@ def small(shared_replica):
 async def leave_an_adapter(folder, name, recipe):
     random_adapter(folder, seed=1)
     async with Proxy(ProxyConfig(recipe.replica_urls, recipe.replica_token_env, transport="direct")) as proxy:
-        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
         await proxy.broadcast.load(name, str(folder))
 
 

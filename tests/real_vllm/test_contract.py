@@ -289,7 +289,7 @@ async def test_the_policy_check_is_safe_beside_running_rollouts(server, tmp_path
     random_adapter(tmp_path / "trained", 1)
     random_adapter(tmp_path / "untrained", 1, scale=0)
     async with Proxy(ProxyConfig([server.url])) as proxy:
-        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
         await proxy.broadcast.load(first := next(NAMES), str(tmp_path / "trained"))
         running = asyncio.gather(*(server.complete(first, **LONG) for _ in range(3)))
         await server.until_running(3)
@@ -305,7 +305,7 @@ async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tm
     for seed in (1, 2):  # as two runs would: a new proxy, and the same name and path
         policy = random_adapter(tmp_path / name, seed, scale=0.2)
         async with Proxy(ProxyConfig([server.url], transport=transport)) as proxy:
-            await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+            assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
             front = Server(proxy.url, server.tolerance * 4)
             assert (await front.load(tmp_path / name, name))[1].status == 200
             answer = await front.complete(name, seed=1)
@@ -318,7 +318,7 @@ async def test_a_delivery_in_pieces_takes_effect_and_is_removed_after_its_unload
     policy, name = random_adapter(tmp_path / "a", 1), next(NAMES)
     edit_config(tmp_path / "a", padding="x" * 4_600_000)
     async with Proxy(ProxyConfig([server.url], transport="direct", poll_s=0.2)) as proxy:
-        await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
+        assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
         await proxy.broadcast.load(name, str(tmp_path / "a"))
         shutil.rmtree(tmp_path / "a")
         assert server.agrees(await server.complete(name, max_tokens=30, seed=1), policy)

@@ -55,7 +55,7 @@ async def test_the_policy_check_finds_a_real_replica_that_serves_the_base_model(
     random_adapter(vllm_bucket / "adapter", 1)
     vllm_fleet.inject(1, {"kind": "base_model", "path": "/v1/completions"})
     async with Proxy(ProxyConfig(vllm_fleet.gateways, TOKEN_ENV, load_timeout_s=30)) as proxy:
-        await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
+        assert await proxy.fleet.until(lambda: len(proxy.fleet.up) == 2, timeout=60)
         version = await proxy.broadcast.load("sabotaged", str(vllm_bucket / "adapter"))
         assert [version.copies[replica].state for replica in proxy.fleet.replicas] == ["serving", "barred"], [
             copy.probe for copy in version.copies.values()
