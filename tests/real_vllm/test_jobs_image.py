@@ -32,7 +32,8 @@ def test_vllms_own_parser_accepts_every_presets_replica_command():
     said = output(*program, input=json.dumps(commands), env=os.environ | {"PYTHONPATH": str(RECEIVER_FILE.parent)})
     parsed = [line for line in said.splitlines() if line.startswith("ok  ")]
     assert len(parsed) == len(commands) >= 18
-    assert all(f"would serve {command[2]} with" in line for command, line in zip(commands, parsed, strict=True))
+    for command, line in zip(commands, parsed, strict=True):
+        assert f"would serve {command[command.index('serve') + 1]} with" in line
 
 
 def test_the_install_step_resolves_on_the_images_packages_and_keeps_its_builds(tmp_path):
