@@ -20,6 +20,7 @@ NOTEBOOKS = sorted(HERE.glob("[0-9][0-9]_*.ipynb"))
 def execute(notebook: Path, result: Path, **parameters: Any) -> Any:
     quiet = {
         "progress_bar": False,
+        "request_save_on_cell_execute": False,
         "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"],
     }
     return papermill.execute_notebook(

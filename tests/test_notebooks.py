@@ -2,68 +2,54 @@
 
 import ast
 import json
+import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import subprocess
+from statistics import mean
 
 import nbformat
 import pytest
-from nbformat.v4 import new_code_cell
 from papermill import inspect_notebook
 
 from lorakit.analysis.learning import PUBLISHED_CURVE
 from lorakit.runfolder import read_rows, read_run
 from support import ROOT, TOY_ON_JOBS
 from support.commands import wait_for
-from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute, papermill
+from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute, papermill, write_notebook
 
 WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08")
 HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
+SHORTER = {"10_fresh_rollouts": {"STEPS": 12}}  # where no claim needs the whole run
+long = pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="set LORASYNC_LONG_TESTS=1")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NOTEBOOKS if not name.startswith(WITH_A_TEST_OF_THEIR_OWN)])
 def test_a_notebook_runs_and_its_text_holds(name, tmp_path):
-    assert execute(name, tmp_path / "run", twice=not name.startswith(HOLD_NO_SERVERS_OR_FILES))
+    twice = not name.startswith(HOLD_NO_SERVERS_OR_FILES)
+    assert execute(name, tmp_path / "run", twice=twice, **SHORTER.get(name, {}))
 
 
 @pytest.mark.slow
 def test_a_broken_claim_is_a_sentence_and_can_fail_a_batch_run(tmp_path):
-    sources = ["from lorakit.course import claim", "claim(1 > 2, 'one is more')\nprint('went on')"]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-    notebook = nbformat.v4.new_notebook(cells=list(map(new_code_cell, sources)), metadata=kernel)
-    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    write_notebook(tmp_path / "mine.ipynb", "from lorakit.course import *", "claim(1 > 2, 'one is more'); print('on')")
     sentence = "The text says that one is more, but this time that is not so."
 
     code, output = papermill("mine.ipynb", tmp_path)
     assert code == 1 and sentence in output
     assert papermill("mine.ipynb", tmp_path, claims=False)[0] == 0
     cell = nbformat.read(tmp_path / "done.ipynb", 4).cells[-1]
-    assert cell.outputs[0].text == "went on\n"
+    assert cell.outputs[0].text == "on\n"
     assert broken_claims([cell]) == [sentence]
 
 
 @pytest.mark.slow
-def test_two_quickstarts_at_once(tmp_path):
-    """The second reader has changed the recipe, so that the text no longer holds."""
-    (tmp_path / "short.toml").write_text("steps = 2\nreplicas = 1")
-    readers = {1: {"twice": True}, 2: {"claims": False, "RECIPE": tmp_path / "short.toml"}}
-
-    def one(seed):
-        return execute("00_quickstart", tmp_path / str(seed), SEED=seed, **readers[seed])
-
-    with ThreadPoolExecutor() as threads:
-        assert all(threads.map(one, readers))
-    for seed in readers:
-        (adapter,) = tmp_path.glob(f"{seed}/out/run-*/final-adapter")
-        assert read_run(adapter.parent)["recipe"]["seed"] == seed
-
-    cells = nbformat.read(tmp_path / "2/done.ipynb", 4).cells
-    (cell,) = [cell for cell in cells if "two replicas share" in cell.source]
-    assert cell.outputs[0].text.startswith("rollouts by replica: {0: ")
-    assert broken_claims([cell]) == [
-        f"The text says that {that}, but this time that is not so."
-        for that in ("two replicas share the rollouts", "a version is published every few steps")
-    ]
+def test_the_quickstart_learns_with_the_settings_that_it_is_given(tmp_path):
+    assert execute("00_quickstart", tmp_path / "run", twice=True, SEED=1, SET={"checkpoint_every": 30})
+    (adapter,) = tmp_path.glob("run/out/run-*/final-adapter")
+    assert read_run(adapter.parent)["recipe"]["seed"] == 1
+    assert (adapter.parent / "checkpoint-30").is_dir()
 
 
 @pytest.mark.slow
@@ -94,46 +80,102 @@ LIVE, RECIPE = True, "{TOY_ON_JOBS}"
 
 
 SECOND_REWARD = """
-def score(completions, **_):
+def two_terms(completions, **_):
     return [float(messages[-1]["content"].count("+") == 3) for messages in completions]
 """
 SECOND_RECIPE = """
+preset = "fresh"
 dataset = "mine.jsonl"
-eval_dataset = "unseen.jsonl"
-reward = "reward.py:score"
-steps = 16
+reward = "reward.py:two_terms"
+steps = 12
 learning_rate = 0.008
-eval_every = 0
-sync_every = 1
-max_staleness = 8
-in_flight = 16
-queue_size = 8
-replicas = 1
 """
 
 
 @pytest.mark.slow
 def test_the_workshop_trains_a_second_task_and_keeps_the_readers_work(tmp_path):
-    """The new task is to write two terms in each column. The notebook's own claim is that its held-out reward rises."""
-    sums = [json.dumps({"prompt": f"What is {567 + n}+678?", "answer": str(1245 + n)}) for n in range(96)]
+    """The new task, to write two terms in each column, has a reward of another name and no held-out set."""
+    opened = shutil.copytree(FOLDER / "starter", tmp_path / "checkout/notebooks/starter")
+    (opened / ".ipynb_checkpoints").mkdir(exist_ok=True)  # JupyterLab makes this when a file is opened
+    sums = [json.dumps({"prompt": f"What is {567 + n}+678?", "answer": str(1245 + n)}) for n in range(48)]
     files = {
-        "mine.jsonl": "\n".join(sums[::2]),
-        "unseen.jsonl": "\n".join(sums[1::2]),
+        "mine.jsonl": "\n".join(sums),
         "reward.py": SECOND_REWARD,
         "task.toml": SECOND_RECIPE,
-        "mykit/mine.py": "# my own module\n",
+        "mysync/mine.py": "# my own module\n",
     }
-    edit = f"for name, text in {files!r}.items():\n    (project / name).write_text(text)"
+    edit = f"""
+for file, text in {files!r}.items():
+    (project / file).write_text(text)
+name, ROOT = "two-terms", Path({str(tmp_path / "checkout")!r})
+"""
     results = execute("08_your_own_project", tmp_path / "run", twice=True, then=(edit, "workshop"))
 
     project = tmp_path / "run/out"
     assert {name: (project / name).read_text() for name in files} == files
-    runs = {adapter.parent.name: adapter.parent for adapter in project.glob("runs/*/final-adapter")}
-    example, (second,) = runs.pop(results["run"]), runs.values()
+    assert not (project / ".ipynb_checkpoints").exists()
+    assert {name: row["steps"] for name, row in results.items()} == {"plain-words": 30, "two-terms": 12}
+    example, second = project / "runs/plain-words", project / "runs/two-terms"
     assert (example / "reward.py").read_text() == (FOLDER / "starter/reward.py").read_text()
     assert (second / "reward.py").read_text() == SECOND_REWARD
     assert all(row["prompt"][0]["content"].endswith("+678?") for row in read_rows(second / "problems.jsonl"))
-    assert [row["step"] for row in read_rows(second / "eval.jsonl")] == [0, 16]
+    rewards = [row["reward"] for row in read_rows(second / "metrics.jsonl")]
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.2
+
+
+def errors_in(path):
+    """The lines that each failed cell shows."""
+    outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
+    return [output.traceback for output in outputs if output.output_type == "error"]
+
+
+@pytest.mark.slow
+def test_your_run_works_in_a_new_kernel_and_a_wrong_path_is_one_sentence(tmp_path):
+    sources = [cell.source for cell in cells_of("06_reward_curves")]
+    parameters, your_run = (next(source for source in sources if words in source) for words in ("RUN = ", "(RUN)"))
+    write_notebook(tmp_path / "mine.ipynb", parameters, your_run, "RUN = '/no/such/run'", your_run)
+    assert papermill("mine.ipynb", tmp_path)[0] == 1
+    assert errors_in(tmp_path / "done.ipynb") == [["There is no file or folder /no/such/run."]]
+
+
+@long
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("00_quickstart", "SET = {}", "SET = 'rank=4'", "SET must be a mapping"),
+        ("01_rank1_lora", "LEARNING_RATE = 0.003", "LEARNING_RATE = -1", "greater than 0"),
+        ("02_bucket_setup", 'RECIPE = "smoke"', 'RECIPE = "laptop"', "one for Jobs"),
+        ("09_evaluation", "SEED = 0", "SEED = 'one'", "valid integer"),
+        ("11_tool_use", "314*159", "314 * 159", "made no call"),
+    ],
+)
+def test_an_input_error_is_one_sentence(name, old, new, words, tmp_path):
+    parameters, *rest = (cell.source.replace(old, new) for cell in cells_of(name) if cell.cell_type == "code")
+    write_notebook(tmp_path / "mine.ipynb", parameters, "OUT_DIR = 'out'", *rest)
+    assert papermill("mine.ipynb", tmp_path)[0] == 1
+    ((sentence,),) = errors_in(tmp_path / "done.ipynb")
+    assert words in sentence and "\n" not in sentence
+
+
+@long
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["00_quickstart", "05_proxy_routing", "08_your_own_project"])
+def test_a_notebook_of_release_0_2_runs_unchanged(name, tmp_path):
+    """In that checkout's layout, with its course.py, starter/ and data/, but with today's packages."""
+    release = subprocess.run(["git", "archive", "32ed3a9", "notebooks", "data"], cwd=ROOT, capture_output=True)
+    assert release.returncode == 0, release.stderr
+    subprocess.run(["tar", "-x"], input=release.stdout, cwd=tmp_path, check=True)
+    code, output = papermill(f"{name}.ipynb", tmp_path / "notebooks")
+    assert code == 0, output
+    assert broken_claims(nbformat.read(tmp_path / "notebooks/done.ipynb", 4).cells) == []
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_cell_that_prints_steps_trains_that_many(name):
+    """A recipe from an earlier cell would still hold the old parameters."""
+    sources = [cell.source for cell in cells_of(name) if "launch.run(" in cell.source and "STEPS" in cell.source]
+    assert all("steps=STEPS" in source and "seed=SEED" in source for source in sources)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -22,6 +22,12 @@ def broken_claims(cells):
     return [output.data["text/plain"] for output in outputs if output.get("metadata", {}).get("broken_claim")]
 
 
+def write_notebook(path, *sources):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    cells = list(map(nbformat.v4.new_code_cell, sources))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
+
+
 def papermill(notebook, out, *, claims=True, env=None, **parameters):
     """Runs the plain command in the folder `out`, where it writes done.ipynb. Returns its exit code and output.
 
@@ -29,6 +35,7 @@ def papermill(notebook, out, *, claims=True, env=None, **parameters):
     """
     values = json.dumps(parameters, default=str)
     arguments = ["-m", "papermill", notebook, "done.ipynb", "--execution-timeout", 900, "-y", values]
+    arguments.append("--no-request-save-on-cell-execute")  # which would cost seconds
     env = {"LORASYNC_STRICT_CLAIMS": "1" if claims else "", **(env or {})}
     with Command(out / "log", *arguments, program=[sys.executable], env=env, cwd=out) as command:
         return command.finish(), command.output
