@@ -1,5 +1,6 @@
 """Named recipes, as changes to the defaults."""
 
+from functools import partial
 from typing import Any
 
 # What a preset for this machine becomes with any model but a toy: a Hub model is hundreds of times larger.
@@ -23,11 +24,20 @@ ON_A_CPU: dict[str, Any] = {
     "keep_checkpoints": 2,
 }
 
+# The same on one GPU of 16 GB, and never run on one. docs/hardware.md reasons out the sizes.
+_ON_A_GPU = ON_A_CPU | {"learning_rate": 4e-4, "micro_batch": 4, "accumulation": 16, "gradient_checkpointing": True}
+_ON_A_GPU |= {"max_tokens": 512, "context": 1024, "in_flight": 128, "queue_size": 128, "checkpoint_every": 10}
 
-def _on_a_cpu(max_tokens: int) -> dict[str, Any]:
+
+def _for_a_real_model(device: str, max_tokens: int = 0) -> dict[str, Any]:
     """Longer replies go through the trainer in smaller micro-batches, so that a step's memory stays the same."""
-    micro_batch = next((size for size in (8, 4, 2) if size * max_tokens <= 512), 1)
-    return ON_A_CPU | {"micro_batch": micro_batch, "accumulation": 16 // micro_batch}
+    sizes = ON_A_CPU if device == "cpu" else _ON_A_GPU
+    row, step = sizes["micro_batch"] * sizes["max_tokens"], sizes["micro_batch"] * sizes["accumulation"]
+    micro_batch = next((size for size in (8, 4, 2) if size * (max_tokens or sizes["max_tokens"]) <= row), 1)
+    return sizes | {"micro_batch": micro_batch, "accumulation": step // micro_batch}
+
+
+_on_a_cpu = partial(_for_a_real_model, "cpu")
 
 
 # The five runs of huggingface.co/blog/asyncgrpo-lora-hfjobs, each as a change to the one before.
@@ -154,11 +164,16 @@ _SMOL = ON_A_CPU | {
     "policy_check": False,  # it compares replicas, and its probes would take a tenth of this one's time
 }
 
+# The task of `budget`, in half the steps at twice the learning rate.
+_GPU = _ON_A_GPU | {key: _BUDGET[key] for key in ("model", "dataset", "subset", "eval_dataset", "eval_samples")}
+_GPU |= {"device": "cuda", "steps": 100}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {},
     "fresh": _FRESH,
     "tools": _TOOLS,
     "smol": _SMOL,
+    "gpu": _GPU,
     "smoke": _SMOKE,
     "budget": _BUDGET,
     **PUBLISHED,

@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 from . import runfolder, trl_fields
 from .errors import InputError
 from .local import toy
-from .presets import ON_A_CPU, PRESETS, _on_a_cpu
+from .presets import PRESETS, _for_a_real_model
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -125,7 +125,7 @@ class Recipe(BaseModel):
 
     # Where it runs
     backend: Literal["local", "jobs"] = "local"
-    device: Literal["cpu", "cuda"] = "cpu"
+    device: Literal["cpu", "cuda", "mps"] = "cpu"
     step_timeout_s: float = Field(default=0.0, ge=0)
     replica_urls: Names = []
     replica_token_env: str = ""
@@ -194,8 +194,8 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _leaves_trl_working(self) -> Self:
-        for field in self.trl:
-            if refusal := trl_fields.refusal(field):
+        for field, value in self.trl.items():
+            if (refusal := trl_fields.refusal(field)) and (field, value) != ("fp16", False):  # float32 on a T4
                 raise ValueError(refusal)
         if not isinstance(self.template_options, dict):
             raise ValueError("trl.chat_template_kwargs must be a table, as in {enable_thinking = false}.")
@@ -296,8 +296,22 @@ def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     is_for_a_toy = PRESETS[preset].get("model", "toy") in BUILT_IN
     base = PRESETS[preset] | ({"eval_dataset": ""} if "dataset" in values else {})
     if is_large and is_for_a_toy:
-        base |= _on_a_cpu(_validated(base | ON_A_CPU, values).max_tokens)
+        device = values.get("device", "cpu")
+        base |= _for_a_real_model(device, _validated(base | _for_a_real_model(device), values).max_tokens)
     return _validated(base, values)
+
+
+def _as_begun(recipe: Recipe, out: Path, say: Callable[[str], object]) -> Recipe:
+    """Release 0.2 had other defaults for a real model. A run that trained with those goes on with them."""
+    if recipe.model in BUILT_IN or not recipe.share_prompts or not any(runfolder.each_row(out / runfolder.METRICS)):
+        return recipe
+    stored = Recipe(**runfolder.read_run(out)["recipe"])
+    if stored.share_prompts:
+        return recipe
+    defaults = _for_a_real_model(recipe.device, recipe.max_tokens)
+    by_default = {key for key, value in defaults.items() if getattr(recipe, key) == value}
+    say(f"{out} keeps the learning rate, batch and sync that it began with.")
+    return recipe.model_copy(update=stored.model_dump(include=by_default))
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

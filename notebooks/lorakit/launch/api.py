@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError, Stopped
-from ..recipe import Recipe
+from ..recipe import Recipe, _as_begun
 from . import local, lock
 from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
 from .prepare import check_same_run
@@ -40,6 +40,7 @@ def run(
     `on_step` gets the metrics of a run on this machine.
     """
     out = Path(out)
+    recipe = _as_begun(recipe, out, say)
     if runfolder.is_finished(out) and _stored_recipe(out)["steps"] == recipe.steps:
         check_same_run(recipe, out)
         say("This run has already finished. To go on, raise steps.")

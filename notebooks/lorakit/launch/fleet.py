@@ -14,6 +14,7 @@ from typing import Any
 
 from lorasync.sync.receiver import SECRET_ENV
 
+from .._devices import require_card
 from ..errors import InputError, RunError
 from ..recipe import Recipe
 from .processes import Processes, free_ports
@@ -66,6 +67,7 @@ def replicas(recipe: Recipe, bucket: str | Path) -> Iterator[LocalReplicas]:
 
     The gateways' token is in the variable that TOKEN_ENV names, and the receivers' secret in SECRET_ENV's.
     """
+    require_card(recipe.device)
     bucket, vllm = Path(bucket).resolve(), find_vllm(recipe)
     token = os.environ.setdefault(TOKEN_ENV, secrets.token_urlsafe())
     if recipe.transport == "direct":

@@ -17,11 +17,13 @@ from lorasync.sync.courier import secret_for
 from lorasync.sync.receiver import SECRET_ENV
 
 from .. import notes, runfolder
+from .._devices import require_card
 from .._stalls import EVALUATING, Patience, stacks
 from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
-from ..recipe import Recipe
+from ..recipe import Recipe, _as_begun
 from . import lock
+from ._memory import check_room
 from .fleet import LocalReplicas, find_vllm
 from .lock import LOCK as LOCK  # release 0.1 had it here
 from .prepare import begin_attempt, prepare_locked
@@ -137,7 +139,11 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
     """Start or resume a run. Leaving the block ends every process, whatever the reason."""
     if recipe.backend != "local":
         raise InputError("`start` runs on this machine, and this recipe has backend=jobs. Use `run`.")
-    out, vllm = Path(out).resolve(), find_vllm(recipe)
+    out = Path(out).resolve()
+    recipe = _as_begun(recipe, out, say)
+    if recipe.device != "cpu" and (verdict := check_room(recipe, require_card(recipe.device))):
+        say(verdict)
+    vllm = find_vllm(recipe)
     if recipe.replica_urls:
         try:
             ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)

@@ -1,8 +1,9 @@
 """`lorasync plan`: what a recipe would start, and what it would cost. Needs no token, and works offline."""
 
-import contextlib
 import itertools
+import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,19 @@ from lorasync.proxy.config import check_urls
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import SECRET_ENV
 
+from .._devices import find_card
 from ..errors import InputError
-from ..recipe import Recipe
+from ..recipe import BUILT_IN, PATH_KEYS, Recipe
+from ..task.tables import _SUFFIXES
+from ._memory import A_SMALL_CARD, check_room, shares
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate, paced_by
 from .jobs.hardware import unchecked
 from .jobs.specs import Launch, differences, job_specs, run_name
 from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
 from .task import check_trl_settings
+
+_ON_THE_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
@@ -35,12 +41,35 @@ def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
         check_urls(recipe.replica_urls)
     except ValueError as error:
         raise InputError(f"replica_urls: {error}") from None
-    vllm = Vllm()
-    with contextlib.suppress(InputError):  # a plan can be shown before vLLM is installed
+    doubts, vllm = list(_unchecked_files(recipe)), Vllm()
+    try:
         vllm = find_vllm(recipe)
+    except InputError:  # a plan can be shown before vLLM is installed
+        doubts.append("vLLM, which is not installed")
+    card = find_card(recipe.device)
+    memory = card and check_room(recipe, card)
+    if not (needed := shares(recipe, card or A_SMALL_CARD)):
+        doubts.append(f"memory: the configuration of {recipe.model} is out of reach")
+    if not card:
+        there = f". On a T4 it would take up to {needed.most_gb:.1f} GB (modelled)" if needed else ""
+        doubts.append(f"memory: there is no device={recipe.device} here, so `run` would refuse this recipe{there}")
+    planned |= {"memory": memory, "unchecked": doubts}
     services = local_plan(recipe, Folders(Path(out), Path(out), Path("MIRRORS")), itertools.count(8000), vllm)
     own = [vllm_serve(recipe, index, recipe.model_source) for index in range(len(recipe.replica_urls))]
     return planned | {"services": list(map(asdict, services)), "own_replicas": own, "cost": {"per_hour_usd": 0}}
+
+
+def _unchecked_files(recipe: Recipe) -> Iterator[str]:
+    """Refuses a file that is missing."""
+    sources = [(key, getattr(recipe, key)) for key in PATH_KEYS]
+    sources += [(label, label.rpartition(":")[0]) for label in recipe.own_code]
+    for name, source in sources:
+        if source in ("", *BUILT_IN) or Path(source).exists():
+            continue
+        if source.lower().endswith((*_SUFFIXES, ".xlsx", ".py")) or not _ON_THE_HUB.fullmatch(source):
+            raise InputError(f"{name}: there is no file or folder {source}.")
+        yield f"{name}={source}, which is no file or folder here, so `run` will ask the Hub for it"
+    yield "the problems' columns and lengths, the model's template, and the reward. `lorasync try` checks those"
 
 
 def describe(planned: dict[str, Any]) -> str:
@@ -55,7 +84,8 @@ def _processes(planned: dict[str, Any]) -> list[str]:
     lines = ["Processes on this machine, at no cost. A run takes free ports in place of these."]
     for service in planned["services"]:
         lines += ["", service["name"], _shell(service["env"], service["command"])]
-    return lines + _own_replicas(planned) if planned["own_replicas"] else lines
+    lines += _own_replicas(planned) if planned["own_replicas"] else []
+    return [*lines, "", *filter(None, [planned["memory"]]), *(f"Not checked: {what}." for what in planned["unchecked"])]
 
 
 def _own_replicas(planned: dict[str, Any]) -> list[str]:

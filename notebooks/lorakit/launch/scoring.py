@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import runfolder
+from .._devices import avoid_cudnn_attention, find_card, require_card
 from ..errors import InputError
 from ..imports import whole_imports
 from ..recipe import Recipe, changed, suggestion
@@ -32,21 +33,26 @@ def try_in_this_process(
 
     from ..task.evaluate import load_policy, sample_tries
 
+    device = _device_for(recipe)
+    avoid_cudnn_attention()
     policy, tokenizer = load_policy(model, adapter)
-    device = recipe.device if torch.cuda.is_available() else "cpu"  # a recipe for Jobs may be tried on a laptop
     options.setdefault("batch_size", max(1, 65_536 // recipe.context))
-    return sample_tries(
-        policy.to(device),
-        tokenizer,
-        task.problems,
-        samples=samples,
-        reward=task.reward,
-        chat=_chat(recipe, tokenizer, stop_tokens(tokenizer, policy.generation_config)),
-        toolbox=Toolbox(recipe),
-        sampling=recipe.sampling,
-        **recipe.model_dump(include={"max_tokens", "temperature", "seed", "solved_by"}),
-        **options,
-    )
+    options |= recipe.model_dump(include={"max_tokens", "temperature", "seed", "solved_by"})
+    options |= {"samples": samples, "reward": task.reward, "sampling": recipe.sampling, "toolbox": Toolbox(recipe)}
+    chat = _chat(recipe, tokenizer, stop_tokens(tokenizer, policy.generation_config))
+    groups = sample_tries(policy.to(device), tokenizer, task.problems, chat=chat, **options)
+    if device != "cpu":  # a notebook goes on to start a run, which needs the card's memory
+        policy.to("meta")
+        torch.get_device_module(device).empty_cache()
+    return groups
+
+
+def _device_for(recipe: Recipe) -> str:
+    """A recipe for vLLM, as every one for Jobs is, may still be tried on a laptop's CPU."""
+    if recipe.engine == "vllm" and not find_card(recipe.device):
+        return "cpu"
+    require_card(recipe.device)
+    return recipe.device
 
 
 def filter_problems(
@@ -61,6 +67,7 @@ def filter_problems(
         raise InputError("Filtering needs at least 2 samples a problem, and 0 <= low <= high <= 1.")
     if out.suffix.lower() != ".jsonl" or out.exists():
         raise InputError(f"The kept problems go to a new .jsonl file, and {out} is not one.")
+    _device_for(recipe)
     task = load_task(recipe, say)
     out.parent.mkdir(parents=True, exist_ok=True)
     start = next((file.parent for file in adapter_files(recipe).values()), None)
@@ -137,6 +144,8 @@ def _recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
 
     own: dict[str, Any] = {"backend": "local", "environment": copy_of(stored.environment)}
     own |= {"reward": list(map(copy_of, stored.rewards)), "tools": list(map(copy_of, stored.tools))}
+    if not find_card(stored.device):  # the run may have been trained on another machine
+        own["device"] = "cpu"
     if "reward" in changes:
         own |= {"reward_weights": [], "solved_by": ""}
     return changed(stored, own | changes)

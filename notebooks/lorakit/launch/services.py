@@ -12,7 +12,9 @@ from lorasync.sync import lora_rank_limit, slots_needed
 from lorasync.sync.courier import MIDDLEWARE, RECEIVER_FILE
 from lorasync.sync.receiver import FOLDER_ENV
 
+from .._devices import find_card
 from ..recipe import Recipe
+from ._memory import A_SMALL_CARD, shares
 
 PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
@@ -21,6 +23,7 @@ VLLM_ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"
 # vLLM's CPU build: its smallest block is 32, and its LoRA layers have no float32.
 VLLM_CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--lora-dtype", "bfloat16", "--block-size", "32"]
 VLLM_CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_BLOCK_SIZE = 16  # the embedded engine's
 
 
 @dataclass(frozen=True)
@@ -96,17 +99,12 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
     for index in range(recipe.replicas):
         port, gateway_port = next(ports), next(ports)
         where = flags(model=recipe.model_source, served_model_name=recipe.model, host="127.0.0.1", port=port)
-        program, env = module("local.engine") + flags(token_time_s=recipe.token_time_s or None), {}
-        if recipe.engine == "vllm":
-            own = VLLM_CPU_FLAGS if vllm.cpu_build else flags(gpu_memory_utilization=round(0.8 / recipe.replicas, 2))
-            program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server", *own]
-            env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-            env |= VLLM_CPU_ENV if vllm.cpu_build else {}
+        program, env = _vllm_here(recipe, vllm) if recipe.engine == "vllm" else _embedded(recipe)
         own_disk = mirrors / f"received-{index}" if recipe.transport == "direct" else None
         if own_disk:
             env |= {FOLDER_ENV: str(own_disk), "PYTHONPATH": str(RECEIVER_FILE.parent)}
         command = [*program, *where, *replica_flags(recipe, index), *recipe.vllm_args]
-        services.append(Service(f"replica-{index}", "replica", command, env | _threads(recipe), _url(port)))
+        services.append(Service(f"replica-{index}", "replica", command, env, _url(port)))
         gateway = flags(port=gateway_port, upstream=_url(port), token_env=TOKEN_ENV)
         if recipe.bucket_lag_s:
             gateway += flags(bucket=bucket, mirror=mirrors / str(index), own_disk=own_disk, lag_s=recipe.bucket_lag_s)
@@ -158,7 +156,7 @@ def trainer_services(recipe: Recipe, folders: Folders, server: str | None, ports
     for rank in range(recipe.ranks):
         env = world | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if recipe.ranks > 1 else {}
         name = f"trainer-{rank}" if rank else "trainer"
-        services.append(Service(name, "trainer", module("train.script") + arguments, _threads(recipe) | env))
+        services.append(Service(name, "trainer", module("train.script") + arguments, _sharing(recipe) | env))
     return services
 
 
@@ -170,6 +168,34 @@ def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vll
         urls, token_env = [str(service.url) for service in replicas if service.role == "gateway"], TOKEN_ENV
     proxy = proxy_service(recipe, urls, token_env, folders.records, next(ports), folders.replicas_file)
     return [*replicas, proxy, *trainer_services(recipe, folders, proxy.url, ports)]
+
+
+def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
+    program = module("local.engine") + flags(token_time_s=recipe.token_time_s or None)
+    if recipe.device != "cpu":
+        card = find_card(recipe.device) or A_SMALL_CARD
+        blocks = (share := shares(recipe, card)) and share.cache_tokens // _BLOCK_SIZE
+        program += flags(device=recipe.device, dtype=card.engine_dtype, num_gpu_blocks_override=blocks)
+    return program, _sharing(recipe)
+
+
+def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
+    program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | _threads(recipe)
+    if vllm.cpu_build:
+        return program + VLLM_CPU_FLAGS, env | VLLM_CPU_ENV
+    card = find_card(recipe.device) or A_SMALL_CARD
+    if recipe.device != "cuda" or not (share := shares(recipe, card)):
+        return program + flags(gpu_memory_utilization=round(0.8 / recipe.replicas, 2)), env
+    # Left to size its cache, vLLM would count what the trainer loads in the meantime as its own.
+    fraction = round(min(0.9, share.replica_gb / card.gb), 3)
+    return program + flags(gpu_memory_utilization=fraction, kv_cache_memory_bytes=share.cache_bytes), env
+
+
+def _sharing(recipe: Recipe) -> dict[str, str]:
+    # Tensors of ever new sizes leave gaps in one process's memory, which the other on the card cannot use.
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")}
+    return _threads(recipe) | (allocator if recipe.device == "cuda" else {})
 
 
 def _versions_behind(recipe: Recipe) -> int:

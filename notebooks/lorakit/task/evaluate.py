@@ -37,7 +37,7 @@ def load_policy(model: str | Path, adapter: str | Path | None = None) -> tuple[A
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(model)
     if adapter is not None:
-        policy = PeftModel.from_pretrained(policy, adapter)
+        policy = PeftModel.from_pretrained(policy, adapter, torch_device="cpu")  # or PEFT would go through a GPU
         if template := cached_file(adapter, "chat_template.jinja", _raise_exceptions_for_missing_entries=False):
             tokenizer.chat_template = Path(template).read_text(encoding="utf-8")
     return policy.eval(), tokenizer

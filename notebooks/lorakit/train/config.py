@@ -18,14 +18,15 @@ def server_timeout(recipe: Recipe) -> int:
     return recipe.scheduling_timeout_s + 900  # a replica may be queued, and then takes minutes
 
 
-def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool) -> AsyncGRPOConfig:
+def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool, dtype: str = "bfloat16") -> AsyncGRPOConfig:
     defaults: dict[str, Any] = {
         "output_dir": str(out),  # adapters are published under it, so the replicas must see it
         "vllm_server_base_url": server,
         "vllm_server_timeout": server_timeout(recipe),
         "ddp_timeout": recipe.scheduling_timeout_s + 1800,  # the other ranks wait while the first one does
         "use_cpu": not gpu,
-        "bf16": gpu,
+        "bf16": gpu and dtype == "bfloat16",
+        "fp16": gpu and dtype == "float16",
         "project": "lorasync",
         "run_name": out.name,
         "trackio_space_id": None if recipe.trackio in ("", "local") else recipe.trackio,

@@ -17,6 +17,7 @@ from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 from lorasync.background import publish_in_background
 
 from .. import notes, runfolder
+from .._devices import avoid_cudnn_attention, require_card
 from ..errors import RunError
 from ..recipe import Recipe
 from ..task.chat import Chat
@@ -35,6 +36,8 @@ from .watched_worker import watched
 from .worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
+
+_LEAST_LOSS_SCALE = 64  # it starts at 65,536, and halves at each step that overflows
 
 
 def lora_config(recipe: Recipe, exclude: str | None = None) -> LoraConfig:
@@ -68,39 +71,39 @@ def build_trainer(
     if not chat.parse:
         tokenizer = compat.plain_responses(tokenizer, chat.stops)
 
-    # On Jobs it is accelerate's configuration that asks for GPUs.
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
-    gpu = sharded or (recipe.backend == "local" and recipe.device == "cuda")
-    if gpu:
+    if sharded:  # on Jobs it is accelerate's configuration that asks for GPUs, and the plan has checked them
         torch.cuda.init()  # fail now, and never train on a rented machine's CPU
-    args = grpo_config(recipe, out, server, gpu)
-    adapter = lora_config(recipe, not_adapted(model, resume))
+        args, attention = grpo_config(recipe, out, server, gpu=True), recipe.attention
+    else:
+        device = recipe.device if recipe.backend == "local" else "cpu"
+        card = require_card(device)
+        args = grpo_config(recipe, out, server, device != "cpu", card.trainer_dtype(recipe))
+        args._n_gpu = min(1, args.n_gpu)  # or transformers would split the one row over all of the machine's cards
+        attention = card.attention(recipe)
+    avoid_cudnn_attention()
 
-    compat.patch_trl(attention=recipe.attention or (None if gpu else "sdpa"), untie_head=sharded)
+    compat.patch_trl(attention=attention or None, untie_head=sharded)
     async_grpo_trainer.AsyncRolloutWorker = watched(worker, out=out, chat=chat)
     set_seed(recipe.seed)  # TRL draws the adapter before it seeds
     trainer = AsyncGRPOTrainer(
         model=model,
         args=args,
-        peft_config=adapter,
+        peft_config=lora_config(recipe, not_adapted(model, resume)),
         train_dataset=Dataset.from_dict({"prompt": [""]}),  # the worker reads the problems itself
         reward_funcs=reward_of(recipe, chat.stops, out),
         processing_class=tokenizer,
-        callbacks=[FiniteWeights(), NoSignal()],
+        callbacks=[FiniteWeights(), _Overflow(), NoSignal()],
     )
-    _confirm_adapter_sync(trainer, worker)
+    if not trainer._lora_sync:
+        raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
+    if worker:
+        log.info("%s.", notes.SYNC_ENABLED)
     if recipe.init_adapter and not resume:
         weights = load_file(out / runfolder.INIT / "adapter_model.safetensors")
         set_peft_model_state_dict(trainer.model, weights)
     _add_records_and_options(trainer, recipe, records, worker, attempt)
     return trainer
-
-
-def _confirm_adapter_sync(trainer: Any, worker: WorkerProcess | None) -> None:
-    if not trainer._lora_sync:
-        raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
-    if worker:
-        log.info("%s.", notes.SYNC_ENABLED)
 
 
 def _add_records_and_options(
@@ -127,6 +130,14 @@ def _add_records_and_options(
         share_prompts(trainer, recipe.context)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
+
+
+class _Overflow(TrainerCallback):
+    """In float16 a step that overflows is skipped. If all do, the weights stay finite and learn nothing."""
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        if args.fp16 and optimizer.scaler.get_scale() < _LEAST_LOSS_SCALE:
+            raise RunError("This model keeps overflowing in float16. Train it in another --out, with trl.fp16=false.")
 
 
 class Snapshots(TrainerCallback):

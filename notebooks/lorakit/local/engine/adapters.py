@@ -32,30 +32,33 @@ class MultiLora:
         self.max_rank = max_rank
         self._layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear) and n != "lm_head"}
         self._active: list[Adapter] = []
-        self._stacked: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
-        self._owners = torch.empty(0)
+        self._stacked: dict[str, tuple[tuple[int, ...], Tensor, Tensor]] = {}  # each rank's owner, Aᵀ and Bᵀ
+        self._mine: dict[tuple[int, ...], Tensor] = {}  # by the ranks' owners, which most layers have in common
+        self._like = next(model.parameters())  # for its device and type
         for name, layer in self._layers.items():
             layer.register_forward_hook(partial(self._add_update, name))
 
     def select(self, adapters: Sequence[Adapter | None], token_counts: Sequence[int]) -> None:
         """Say which adapter each run of tokens in the next forward pass uses."""
         active = [adapter for adapter in dict.fromkeys(adapters) if adapter]
-        if active != self._active:
+        if set(active) != set(self._active):
             self._active, self._stacked = active, {}
             for name in self._layers:
                 parts = [(i, *a.weights[name]) for i, a in enumerate(active) if a.weights and name in a.weights]
                 if parts:
-                    owner_of_rank = torch.tensor([i for i, a, _ in parts for _ in a])
+                    owner_of_rank = tuple(i for i, a, _ in parts for _ in range(len(a)))
                     stacked_a, stacked_b = torch.cat([p[1] for p in parts]), torch.cat([p[2] for p in parts], dim=1)
                     self._stacked[name] = (owner_of_rank, stacked_a.T, stacked_b.T)
-        owners = torch.tensor([active.index(adapter) if adapter else -1 for adapter in adapters])
-        self._owners = owners.repeat_interleave(torch.tensor(token_counts))[:, None]
+        owners = torch.tensor([self._active.index(adapter) if adapter else -1 for adapter in adapters])
+        owners = owners.repeat_interleave(torch.tensor(token_counts))[:, None]
+        layouts = {owner_of_rank for owner_of_rank, _, _ in self._stacked.values()}
+        self._mine = {layout: (owners == torch.tensor(layout)).to(self._like) for layout in layouts}
 
     def _add_update(self, name: str, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         if name not in self._stacked:
             return output
         owner_of_rank, a, b = self._stacked[name]
-        return output + ((inputs[0] @ a) * (self._owners == owner_of_rank)) @ b
+        return output + ((inputs[0] @ a) * self._mine[owner_of_rank]) @ b
 
     def read(self, adapter: Adapter) -> None:
         """Fill `adapter.weights` from its folder. FileNotFoundError means there is no adapter there at all."""
@@ -77,7 +80,7 @@ class MultiLora:
                 a, b = tensors[key], tensors[key.replace(".lora_A.", ".lora_B.")]
                 if (len(b), a.shape[1]) != layer.weight.shape:
                     raise ValueError(f"The size of the adapter's {name} must match the size of the model's.")
-                weights[name] = (a.to(layer.weight.dtype), (b * scale).to(layer.weight.dtype))
+                weights[name] = (a.to(layer.weight), (b * scale).to(layer.weight))
         adapter.weights = weights
 
     def _check(self, config: dict) -> None:

@@ -16,23 +16,27 @@ NAME = "lorasync_paged"
 
 
 class PagedCache:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    """Each layer's keys and values. A step's indices are worked out on the host, and go to the device only once."""
+
+    def __init__(self, capacity: int, device: str = "cpu") -> None:
+        self._capacity, self._device = capacity, device
         self._layers: dict[int, Tensor] = {}
 
     def plan(self, slots: Sequence[Tensor], new_tokens: Sequence[int]) -> None:
         """`slots[i]` says where each token of request i lives in the cache; its last `new_tokens[i]` are to come."""
-        self._write = torch.cat([s[-n:] for s, n in zip(slots, new_tokens, strict=True)])
+        self._write = torch.cat([s[-n:] for s, n in zip(slots, new_tokens, strict=True)]).to(self._device)
         decoding = list(new_tokens).count(1)
         # A group is attended to in one call: (slots to read, each query's position).
-        self._groups = [
+        groups = [
             (s[None], torch.arange(len(s) - n, len(s))[None])
             for s, n in zip(slots[decoding:], new_tokens[decoding:], strict=True)
         ]
         if decoding:
             # Padding points at a slot that has been written: masking does not neutralise a NaN.
             padded = torch.nn.utils.rnn.pad_sequence(list(slots[:decoding]), True, float(slots[0][0]))
-            self._groups.insert(0, (padded, torch.tensor([[len(s) - 1] for s in slots[:decoding]])))
+            groups.insert(0, (padded, torch.tensor([[len(s) - 1] for s in slots[:decoding]])))
+        self._groups = [(read.to(self._device), positions.to(self._device)) for read, positions in groups]
+        self._masks: dict[tuple[int | None, int], list[Tensor]] = {}  # most layers share theirs
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Takes (tokens, heads, width) and returns the same."""
@@ -41,16 +45,24 @@ class PagedCache:
             self._layers[layer] = new.new_empty(self._capacity, *new.shape[1:])
         cache = self._layers[layer]
         cache[self._write] = new
+        # The heads that share a key go in as further queries: with a mask, `enable_gqa` gets no fused CUDA kernel.
+        sharing = query.shape[1] // key.shape[1]
+        if (window, sharing) not in self._masks:
+            self._masks[window, sharing] = [_visible(*group, window, sharing) for group in self._groups]
         outputs = []
         queries = query.split([positions.numel() for _, positions in self._groups])
-        for (slots, positions), group_query in zip(self._groups, queries, strict=True):
+        for (slots, _), group_query, visible in zip(self._groups, queries, self._masks[window, sharing], strict=True):
             keys, values = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
-            distance = positions[:, None, :, None] - torch.arange(slots.shape[1])
-            visible = (distance >= 0) & (distance < window) if window else distance >= 0
-            group_query = group_query.unflatten(0, positions.shape).transpose(1, 2)
-            output = scaled_dot_product_attention(group_query, keys, values, visible, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            by_key = group_query.reshape(len(slots), -1, key.shape[1], sharing, key.shape[2]).transpose(1, 2)
+            output = scaled_dot_product_attention(by_key.flatten(2, 3), keys, values, visible, scale=scale)
+            outputs.append(output.reshape(by_key.shape).transpose(1, 2).reshape(group_query.shape))
         return torch.cat(outputs)
+
+
+def _visible(slots: Tensor, positions: Tensor, window: int | None, sharing: int) -> Tensor:
+    of_each_head = positions[..., None].expand(-1, -1, sharing).flatten(1)
+    distance = of_each_head[:, None, :, None] - torch.arange(slots.shape[1], device=slots.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
 def _paged_attention(

@@ -3,16 +3,19 @@
 import random
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ..._devices import avoid_cudnn_attention
 from . import attention
 from .adapters import Adapter, MultiLora
 from .blocks import BlockPool
 from .sampling import Sampling, sample
 
 PREFILL_TOKENS_PER_STEP = 512  # keeps steps short, so loads and pauses get their turn
+_PREFILL_TOKENS_ON_A_GPU = 4096
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class EngineConfig:
     logprobs_mode: str = "raw_logprobs"
     seed: int = 0
     token_time_s: float = 0.0  # ours: a step lasts this long at least, so that a laptop can imitate a GPU's pace
+    device: str = "cpu"
 
 
 @dataclass(eq=False)
@@ -66,14 +70,16 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.tokenizer = AutoTokenizer.from_pretrained(config.model)
-        self.model = AutoModelForCausalLM.from_pretrained(
+        avoid_cudnn_attention()
+        model = AutoModelForCausalLM.from_pretrained(
             config.model, dtype=config.dtype, attn_implementation=attention.NAME
-        ).eval()
+        )
+        self.model = model.to(config.device).eval()
         eos = self.model.generation_config.eos_token_id
         self._eos = {self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
         blocks = max(config.num_gpu_blocks_override, -(-config.max_model_len // config.block_size))
         self.pool = BlockPool(blocks, config.block_size)
-        self._cache = attention.PagedCache(blocks * config.block_size)
+        self._cache = attention.PagedCache(blocks * config.block_size, config.device)
         self._lora = MultiLora(self.model, config.max_lora_rank)
         self._in_memory: OrderedDict[Adapter, None] = OrderedDict()
         self._rng = random.Random(config.seed)
@@ -113,14 +119,15 @@ class Engine:
         self._lora.select([r.adapter for r in batch], counts)
         self._cache.plan([r.slots[: r.computed + n] for r, n in zip(batch, counts, strict=True)], counts)
         scored = [n if r.sampling.prompt_logprobs and not r.output else 1 for r, n in zip(batch, counts, strict=True)]
-        ends = torch.tensor(counts).cumsum(0).tolist()
-        logits = self.model(
-            input_ids=torch.tensor([[token for tokens in new for token in tokens]]),
-            position_ids=torch.tensor([[r.computed + i for r, n in zip(batch, counts, strict=True) for i in range(n)]]),
-            logits_to_keep=torch.tensor([i for end, n in zip(ends, scored, strict=True) for i in range(end - n, end)]),
-            use_cache=False,
-            paged=self._cache,
-        ).logits[0]
+        inputs = {
+            "input_ids": [[token for tokens in new for token in tokens]],
+            "position_ids": [[r.computed + i for r, n in zip(batch, counts, strict=True) for i in range(n)]],
+            "logits_to_keep": [
+                i for end, n in zip(accumulate(counts), scored, strict=True) for i in range(end - n, end)
+            ],
+        }
+        tensors = {name: torch.tensor(values, device=self.config.device) for name, values in inputs.items()}
+        logits = self.model(**tensors, use_cache=False, paged=self._cache).logits[0]
         rows = logits.float().split(scored)
         for request, row, count in zip(batch, rows, counts, strict=True):
             request.computed += count
@@ -155,7 +162,7 @@ class Engine:
 
     def _admit(self) -> None:
         adapters = {request.adapter for request in self.running if request.adapter}
-        budget = PREFILL_TOKENS_PER_STEP
+        budget = PREFILL_TOKENS_PER_STEP if self.config.device == "cpu" else _PREFILL_TOKENS_ON_A_GPU
         for request in list(self.waiting):
             if budget <= 0 or len(self.running) == self.config.max_num_seqs:
                 break
@@ -185,7 +192,7 @@ class Engine:
 
     def _score_prompt(self, request: Request, logits: torch.Tensor) -> None:
         logprobs = logits.log_softmax(-1)
-        actual = logprobs.gather(1, torch.tensor(request.prompt[1:])[:, None])
+        actual = logprobs.gather(1, torch.tensor(request.prompt[1:], device=logits.device)[:, None])
         request.prompt_logprobs = list(zip(actual[:, 0].tolist(), (logprobs >= actual).sum(1).tolist(), strict=True))
 
     def _extend(self, batch: list[Request], logits: torch.Tensor) -> None:
@@ -193,8 +200,8 @@ class Engine:
         if self.config.logprobs_mode == "raw_logprobs":
             logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-        top = logprobs.clamp(min=-9999).topk(max(r.sampling.logprobs for r in batch))  # JSON has no infinity
-        top_ids, top_values = top.indices.tolist(), top.values.tolist()
+        top = logprobs.topk(max(1, *(r.sampling.logprobs for r in batch)))
+        top_ids, top_values = top.indices.tolist(), top.values.clamp(min=-9999).tolist()  # JSON has no infinity
         for i, (request, token) in enumerate(zip(batch, tokens.tolist(), strict=True)):
             s = request.sampling
             request.logprobs.append(

@@ -10,6 +10,7 @@ from .core import Engine, Request
 from .sampling import Sampling
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+_AS_GIVEN = ("temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos")
 
 
 class Completion(msgspec.Struct):
@@ -52,18 +53,9 @@ class Completion(msgspec.Struct):
                 f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)} and "
                 f"{max_tokens} more were requested."
             )
-        sampling = Sampling(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=self.seed,
-            logprobs=self.logprobs or 0,
-            prompt_logprobs=self.prompt_logprobs is not None,
-            ignore_eos=self.ignore_eos,
-            stop_token_ids=tuple(self.stop_token_ids or ()),
-        )
+        settings = {name: getattr(self, name) for name in _AS_GIVEN}
+        settings |= {"logprobs": self.logprobs or 0, "prompt_logprobs": self.prompt_logprobs is not None}
+        sampling = Sampling(max_tokens, stop_token_ids=tuple(self.stop_token_ids or ()), **settings)
         return Request(prompt, sampling, adapter, self.cache_salt)
 
     def reply(self, request: Request, tokenizer: Any, start: int = 0) -> dict[str, Any]:
@@ -81,13 +73,9 @@ class Completion(msgspec.Struct):
         if self.logprobs is not None:
             label = "token_id:{}".format if self.return_tokens_as_token_ids else tokenizer.decode
             top = [{label(t): value for t, value in row.items()} for row in request.logprobs[start : len(output)]]
-            choice["logprobs"] = {
-                "tokens": [next(iter(row)) for row in top],
-                "token_logprobs": [
-                    row[token] for row, token in zip(request.logprobs[start:], output[start:], strict=False)
-                ],
-                "top_logprobs": top,
-            }
+            sampled = [request.logprobs[i][output[i]] for i in range(start, len(output))]
+            tokens = [next(iter(row)) for row in top]
+            choice["logprobs"] = {"tokens": tokens, "token_logprobs": sampled, "top_logprobs": top}
         if self.prompt_logprobs is not None:
             scored = zip(request.prompt[1:], request.prompt_logprobs, strict=False)
             choice["prompt_logprobs"] = [None, *({t: {"logprob": value, "rank": rank}} for t, (value, rank) in scored)]

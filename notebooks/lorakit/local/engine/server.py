@@ -51,23 +51,16 @@ class Server:
         self.adapters: dict[str, Adapter] = {}
         self._name_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.app = web.Application(middlewares=[*middlewares, _errors])
-        self.app.add_routes(
-            [
-                web.get("/health", self.health),
-                web.get("/version", self.version),
-                web.get("/server_info", self.server_info),
-                web.get("/metrics", self.metrics),
-                web.get("/v1/models", self.models),
-                web.post("/v1/completions", self.complete),
-                web.post("/v1/chat/completions", self.complete),
-                web.post("/v1/load_lora_adapter", self.load),
-                web.post("/v1/unload_lora_adapter", self.unload),
-                web.post("/pause", self.pause),
-                web.post("/resume", self.resume),
-                web.get("/is_paused", self.is_paused),
-                web.post("/reset_prefix_cache", self.reset_prefix_cache),
-            ]
-        )
+        routes = self.app.router
+        for read in (self.health, self.version, self.server_info, self.metrics, self.is_paused):
+            routes.add_get(f"/{read.__name__}", read)
+        for command in (self.pause, self.resume, self.reset_prefix_cache):
+            routes.add_post(f"/{command.__name__}", command)
+        routes.add_get("/v1/models", self.models)
+        routes.add_post("/v1/completions", self.complete)
+        routes.add_post("/v1/chat/completions", self.complete)
+        routes.add_post("/v1/load_lora_adapter", self.load)
+        routes.add_post("/v1/unload_lora_adapter", self.unload)
 
     async def health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -103,12 +96,11 @@ class Server:
 
     async def models(self, _: web.Request) -> web.Response:
         config = self.engine.config
-        cards: list[tuple] = [(self.name, config.model, None, config.max_model_len)]
-        cards += [(adapter.name, adapter.path, self.name, None) for adapter in self.adapters.values()]
-        data = [
-            dict(zip(("id", "root", "parent", "max_model_len"), card, strict=True), object="model") for card in cards
+        base = dict(id=self.name, root=config.model, parent=None, max_model_len=config.max_model_len, object="model")
+        loaded = [
+            dict(base, id=a.name, root=a.path, parent=self.name, max_model_len=None) for a in self.adapters.values()
         ]
-        return web.json_response({"object": "list", "data": data})
+        return web.json_response({"object": "list", "data": [base, *loaded]})
 
     async def complete(self, http: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await http.read(), type=Completion)
