@@ -4,6 +4,8 @@ import logging
 import re
 import sys
 
+from .errors import _printable
+
 PACKAGE = __name__.rpartition(".")[0]
 SYNC_ENABLED = "Adapter-only vLLM sync enabled"  # and from here on, metrics.jsonl is this attempt's
 _NOTE = re.compile(r"lorasync (INFO|WARNING|ERROR|CRITICAL) \| (.*)")
@@ -11,7 +13,7 @@ _NOTE = re.compile(r"lorasync (INFO|WARNING|ERROR|CRITICAL) \| (.*)")
 
 class _Marked(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        lines = record.getMessage().splitlines()
+        lines = _printable(record.getMessage()).splitlines()
         return "\n".join(f"lorasync {record.levelname} | {line}" for line in lines)
 
 

@@ -1,6 +1,5 @@
 """Named recipes, as changes to the defaults."""
 
-from functools import partial
 from typing import Any
 
 # What a preset for this machine becomes with any model but a toy: a Hub model is hundreds of times larger.
@@ -35,9 +34,6 @@ def _for_a_real_model(device: str, max_tokens: int = 0) -> dict[str, Any]:
     row, step = sizes["micro_batch"] * sizes["max_tokens"], sizes["micro_batch"] * sizes["accumulation"]
     micro_batch = next((size for size in (8, 4, 2) if size * (max_tokens or sizes["max_tokens"]) <= row), 1)
     return sizes | {"micro_batch": micro_batch, "accumulation": step // micro_batch}
-
-
-_on_a_cpu = partial(_for_a_real_model, "cpu")
 
 
 # The five runs of huggingface.co/blog/asyncgrpo-lora-hfjobs, each as a change to the one before.

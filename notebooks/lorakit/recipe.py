@@ -32,6 +32,7 @@ Flags = Annotated[list[Text], BeforeValidator(lambda v: shlex.split(v) if isinst
 FILE_AND_NAME = re.compile(r".+\.py:\w+")
 PATH_KEYS = ("model", "dataset", "eval_dataset", "init_adapter")
 CODE_KEYS = ("reward", "tools", "environment")
+_DATA_PARALLEL_FLAG = re.compile("--data[-_]parallel|-dp")
 _REWARDS = ("boxed", "brief")
 BUILT_IN = (*_REWARDS, *toy.FOLDERS)
 
@@ -151,7 +152,7 @@ class Recipe(BaseModel):
             raise ValueError(f"modules_to_save: fully trained modules do not fit in an adapter vLLM can load. {NCCL}.")
         if any(part in name for name in self.target_modules for part in ("lm_head", "embed_tokens")):
             raise ValueError(f"target_modules: TRL does not sync an adapter on the head or the embeddings. {NCCL}.")
-        if self.data_parallel_size > 1 or any(_asks_for_data_parallelism(flag) for flag in self.vllm_args):
+        if self.data_parallel_size > 1 or any(map(_DATA_PARALLEL_FLAG.match, self.vllm_args)):
             raise ValueError(
                 f"With data parallelism a load reaches only one of a server's engines. {NCCL}. Raise replicas instead."
             )
@@ -280,10 +281,6 @@ class Recipe(BaseModel):
         return self.model_copy(update=changes)
 
 
-def _asks_for_data_parallelism(argument: str) -> bool:
-    return argument.replace("_", "-").startswith(("--data-parallel", "-dp"))
-
-
 def load_recipe(source: str | Path = "laptop", **changes: Any) -> Recipe:
     """A preset or a TOML file, with changes on top. A file builds on its `preset`, or on `laptop`."""
     return resolve(source, changes)
@@ -299,19 +296,6 @@ def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
         device = values.get("device", "cpu")
         base |= _for_a_real_model(device, _validated(base | _for_a_real_model(device), values).max_tokens)
     return _validated(base, values)
-
-
-def _as_begun(recipe: Recipe, out: Path, say: Callable[[str], object]) -> Recipe:
-    """Release 0.2 had other defaults for a real model. A run that trained with those goes on with them."""
-    if recipe.model in BUILT_IN or not recipe.share_prompts or not any(runfolder.each_row(out / runfolder.METRICS)):
-        return recipe
-    stored = Recipe(**runfolder.read_run(out)["recipe"])
-    if stored.share_prompts:
-        return recipe
-    defaults = _for_a_real_model(recipe.device, recipe.max_tokens)
-    by_default = {key for key, value in defaults.items() if getattr(recipe, key) == value}
-    say(f"{out} keeps the learning rate, batch and sync that it began with.")
-    return recipe.model_copy(update=stored.model_dump(include=by_default))
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

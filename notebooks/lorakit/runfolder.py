@@ -108,9 +108,8 @@ def seal(folder: Path) -> None:
 
 def is_complete(folder: Path) -> bool:
     try:
-        return all(
-            (folder / n).stat().st_size == size for n, size in json.loads((folder / MANIFEST).read_text()).items()
-        )
+        sizes = json.loads((folder / MANIFEST).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
 

@@ -49,6 +49,14 @@ SAMPLING: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition
 ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt")
 
 
+def _for_generate(temperature: float, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What makes transformers sample as the replicas do, whatever the model's own defaults are."""
+    settings = SAMPLING | dict(changes)
+    if not temperature:
+        return {"do_sample": False, "repetition_penalty": settings["repetition_penalty"]}
+    return settings | {"do_sample": True, "temperature": temperature, "top_k": max(0, settings["top_k"])}
+
+
 def refusal(field: str) -> str | None:
     if key := (OWNED | OWNED_IN_EFFECT).get(field):
         return f"trl.{field} belongs to the recipe: use {key}."

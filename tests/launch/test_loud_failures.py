@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -74,11 +75,43 @@ def test_a_run_on_a_used_replica_trains_until_its_reward_raises_and_shows_the_us
     assert not (out / "final-adapter").exists() and not (out / "logs/replica-0.log").exists()
 
 
-def test_a_childs_failure_is_reported_with_its_log(tmp_path, small, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_a_childs_failure_is_reported_with_its_log(tmp_path, small):
+    model = shutil.copytree(toy.MODEL, tmp_path / "model")
+    (model / "model.safetensors").write_text("cut short")
     with pytest.raises(RunError, match="trainer exited with code 1") as caught:
-        run(load_recipe(device="cuda", **small), tmp_path)
-    assert "cuda.init" in str(caught.value).partition("  | ")[2]
+        run(load_recipe(model=model, context=256, **small), tmp_path / "run")
+    assert "SafetensorError" in str(caught.value).partition("  | ")[2]
+
+
+WAITS_IN_THE_LAST_EVALUATION = """
+import os, time
+
+def score(completions, answer, **_):
+    out = os.environ["RUN_UNDER_TEST"]
+    while answer[0] == "held out" and os.path.exists(f"{out}/eval.jsonl") and os.path.getsize(f"{out}/eval.jsonl"):
+        if os.path.exists(f"{out}/go on"):
+            break
+        open(f"{out}/waiting", "w").close()
+        time.sleep(0.1)
+    return [len(c[0]["content"]) for c in completions]
+"""
+
+
+def test_a_run_that_is_interrupted_in_its_last_evaluation_is_finished_by_the_same_command(tmp_path, small, monkeypatch):
+    out = tmp_path / "run"
+    monkeypatch.setenv("RUN_UNDER_TEST", str(out))
+    (tmp_path / "mine.py").write_text(WAITS_IN_THE_LAST_EVALUATION)
+    (tmp_path / "held_out.jsonl").write_text('{"prompt": "What is 123+456?", "answer": "held out"}')
+    settings = small | {"reward": f"{tmp_path}/mine.py:score", "eval_dataset": tmp_path / "held_out.jsonl", "steps": 2}
+    with Command(tmp_path / "log", *run_arguments(out, **settings)) as command:
+        command.wait_until(lambda: (out / "waiting").exists() and is_complete(out / "checkpoint-2"))
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 130 and not (out / "final-adapter").exists()
+
+    (out / "go on").touch()
+    run(load_recipe(**settings), out)
+    assert is_complete(out / "final-adapter") and [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 2]
+    assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == [1, 2]
 
 
 def test_flat_rewards_a_slow_reward_and_a_failed_evaluation_are_warnings_and_any_stop_token_ends_a_reply(tmp_path):

@@ -308,15 +308,17 @@ def test_the_prompts_kept_are_those_that_fit_when_each_is_tokenised(change, monk
         assert that_fit(problems, tokenizer, room + 8, 8) == fitting
 
 
-def test_words_add_up_to_the_length_of_the_prompt_when_tokens_merge():
+def test_prompts_are_measured_in_tokens_when_tokens_merge():
     pieces = ["a", "b", " ", " ", "  ", "\n", "\t", "\xa0", "\x1c", "'s", "1", "!", "é", "<|im_end|>"]
     rng = random.Random(0)
     texts = ["".join(rng.choices(pieces, k=30)) for _ in range(300)]
     tokenizer = AutoTokenizer.from_pretrained(toy.MODEL).train_new_from_iterator(texts, 600, show_progress=False)
     problems = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
-    assert lengths._short_cuts(tokenizer) == (True, True) and len(tokenizer) > 400
-    measured = lengths._ruler(tokenizer, 0, {})([problem["prompt"] for problem in problems])
-    assert measured == [len(prompt_ids(tokenizer, each)) for each in problems]
+    assert lengths._is_byte_level(tokenizer) and len(tokenizer) > 400
+    sizes = [len(prompt_ids(tokenizer, each)) for each in problems]
+    for room in set(sizes):
+        fitting = [problem for problem, size in zip(problems, sizes, strict=True) if size <= room]
+        assert that_fit(problems, tokenizer, room + 8, 8) == fitting
 
 
 def test_a_prompt_that_the_template_refuses_is_named():

@@ -54,7 +54,8 @@ def try_recipe(
     one_group_at_a_time: dict[str, Any] = {"batch_size": recipe.group_size, "on_group": show}
     task = task._replace(problems=chosen)
     groups = try_in_this_process(recipe, task, recipe.model_source, weights, recipe.group_size, **one_group_at_a_time)
-    figures = scores.summarise(groups) | {"signal": fmean(map(_has_a_signal, groups))}
+    distinct_rewards = [{one.reward for one in group} - {None} for group in groups]
+    figures = scores.summarise(groups) | {"signal": fmean(len(rewards) > 1 for rewards in distinct_rewards)}
     advice = list(_advice(recipe, figures, groups))
     say("\n".join(["", *_summary(figures), "", *(advice or ["Nothing here needs changing."])]))
     return figures | {"advice": advice}
@@ -110,10 +111,6 @@ def _number(value: float | None) -> str:
 def _ending(one: Try) -> str:
     reasons = scores.BROKEN_OFF | {"length": "cut off at max_tokens"}
     return f"  [{reasons[one.finish_reason]}]" if one.finish_reason in reasons else ""
-
-
-def _has_a_signal(group: Sequence[Try]) -> bool:
-    return len({one.reward for one in group} - {None}) > 1
 
 
 def _summary(figures: dict[str, Any]) -> Iterator[str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError, Stopped
-from ..recipe import Recipe, _as_begun
+from ..recipe import Recipe
 from . import local, lock
 from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
-from .prepare import check_same_run
+from .prepare import _as_begun, check_same_run
 from .task import Say
 
 Yes = bool | Callable[[str], bool]

@@ -21,12 +21,12 @@ from .._devices import require_card
 from .._stalls import EVALUATING, Patience, stacks
 from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
-from ..recipe import Recipe, _as_begun
+from ..recipe import Recipe
 from . import lock
 from ._memory import check_room
 from .fleet import LocalReplicas, find_vllm
 from .lock import LOCK as LOCK  # release 0.1 had it here
-from .prepare import begin_attempt, prepare_locked
+from .prepare import _as_begun, begin_attempt, prepare_locked
 from .processes import Processes, Tail, free_ports
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
 from .task import Say
@@ -66,7 +66,7 @@ class LocalRun:
             if self.stopped:
                 return
             self._judge(ended)
-            if "trainer" not in self._roles_running():
+            if not any(self.processes.services[name].role == "trainer" for name in self.processes.running):
                 return
             if complaint := self._patience.complaint():
                 where = stacks(self.processes.scratch, self.processes.logs / "stacks.log")
@@ -82,9 +82,6 @@ class LocalRun:
     def replicas(self) -> LocalReplicas:
         """To kill a replica or inject a fault while the run goes on."""
         return LocalReplicas(self.processes, self._token)
-
-    def _roles_running(self) -> set[str]:
-        return {self.processes.services[name].role for name in self.processes.running}
 
     def _judge(self, ended: dict[str, int]) -> None:
         reports, fatal = [], False
@@ -147,12 +144,9 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
     if recipe.replica_urls:
         try:
             ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)
-        except ValueError as error:
-            raise InputError(f"replica_urls, replica_token_env: {error}") from None
-        try:
             secret_for(recipe.transport)
         except ValueError as error:
-            raise InputError(f"{error} `plan` shows how to start them.") from None
+            raise InputError(f"replica_urls cannot be used: {error} `plan` shows how to start them.") from None
     with lock.only_user_of(out):
         prepare_locked(recipe, out, say, start_over=True)
         folders = Folders(out, out, out, begin_attempt(out, say))

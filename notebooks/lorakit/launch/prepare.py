@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
-from ..presets import _on_a_cpu
+from ..presets import _for_a_real_model
 from ..recipe import BUILT_IN, Recipe
 from ..task.code import files_to_ship
 from ..task.data import save_problems
@@ -44,14 +44,20 @@ def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> 
         )
 
 
+def _has_trained(out: Path) -> bool:
+    has_steps = any(runfolder.each_row(out / runfolder.METRICS))
+    return has_steps or bool(runfolder.checkpoints(out)) or (out / runfolder.FINAL).exists()
+
+
 def _as_begun(recipe: Recipe, out: Path, say: Say) -> Recipe:
-    """Release 0.2 had other defaults for a real model on a CPU. A run that trained with those goes on with them."""
-    if not (recipe.share_prompts and runfolder.last_checkpoint(out)):
+    """Release 0.2 had other defaults for a real model. A run that trained with those goes on with them."""
+    if recipe.model in BUILT_IN or not recipe.share_prompts or not _has_trained(out):
         return recipe
     stored = Recipe(**runfolder.read_run(out)["recipe"])
     if stored.share_prompts:
         return recipe
-    by_default = {key for key, value in _on_a_cpu(recipe.max_tokens).items() if getattr(recipe, key) == value}
+    defaults = _for_a_real_model(recipe.device, recipe.max_tokens)
+    by_default = {key for key, value in defaults.items() if getattr(recipe, key) == value}
     say(f"{out} keeps the learning rate, batch and sync that it began with.")
     return recipe.model_copy(update=stored.model_dump(include=by_default))
 
@@ -123,8 +129,7 @@ def prepare_locked(recipe: Recipe, out: Path, say: Say, *, start_over: bool) -> 
     run = runfolder.read_run(out)
     if not start_over:
         check_same_recipe(run["recipe"], recipe, out)
-    checkpoint = runfolder.step_of(runfolder.last_checkpoint(out))
-    trained = any(runfolder.each_row(out / runfolder.METRICS)) or checkpoint or (out / runfolder.FINAL).exists()
+    checkpoint, trained = runfolder.step_of(runfolder.last_checkpoint(out)), _has_trained(out)
     try:
         check_same_run(recipe, out)
     except InputError:

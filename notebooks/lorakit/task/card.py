@@ -11,7 +11,7 @@ import jinja2
 
 from .. import runfolder
 from ..recipe import CODE_KEYS, PATH_KEYS, Recipe
-from ..trl_fields import SAMPLING
+from ..trl_fields import _for_generate
 from .data import ASK_FOR_BOX
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -50,7 +50,7 @@ def model_card(out: Path, step: int) -> str:
         own=scores.get(step),
         is_best=step in scores and scores[step]["reward"] == max(row["reward"] for row in scores.values()),
         messages=_messages(out, recipe),
-        sampling=_sampling(recipe) | {"max_new_tokens": recipe.max_tokens},
+        sampling=_for_generate(recipe.held_out.temperature, recipe.sampling) | {"max_new_tokens": recipe.max_tokens},
         versions=", ".join(f"{name} {version}" for name, version in run["versions"].items()),
         settings="\n".join(f"{key} = {_as_toml(value)}" for key, value in settings.items()),
     )
@@ -63,13 +63,6 @@ def _messages(out: Path, recipe: Recipe) -> list[dict[str, Any]]:
     shared = [message for message in opening if all(message in prompt for prompt in prompts)]
     suffix = ASK_FOR_BOX if question["content"].endswith(ASK_FOR_BOX) else ""
     return [*shared, {"role": "user", "content": "QUESTION" + (recipe.prompt_suffix or suffix)}]
-
-
-def _sampling(recipe: Recipe) -> dict[str, Any]:
-    sampling = SAMPLING | recipe.sampling  # all of them, or the model's own defaults would apply
-    if temperature := recipe.held_out.temperature:
-        return sampling | {"do_sample": True, "temperature": temperature, "top_k": max(0, sampling["top_k"])}
-    return {"do_sample": False, "repetition_penalty": sampling["repetition_penalty"]}
 
 
 def _cells(row: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from ..errors import InputError
 
 BATCH = 256
 PROGRESS_EVERY = 100 * BATCH
-_BEFORE_A_WORD = re.compile(r"(?= )(?<=\S)")
 
 Problem = dict[str, Any]  # `prompt`, `answer`, and for a reward of one's own any other column
 Say = Callable[[str], object]
@@ -27,14 +25,17 @@ def that_fit(
 ) -> list[Problem]:
     """Leave out prompts with no room for a completion, which a replica would refuse. `options` are the template's."""
     room = context - max_tokens
-    measure = _ruler(tokenizer, room, options)
+    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
+    is_byte_level = _is_byte_level(tokenizer)
     lengths: list[int] = []
     for start in range(0, len(problems), BATCH):
         if say and start and start % PROGRESS_EVERY == 0:
             say(f"Measured {start:,} of {len(problems):,} prompts.")
         batch = problems[start : start + BATCH]
         try:
-            lengths += measure([problem["prompt"] for problem in batch])
+            chats = [problem["prompt"] for problem in batch]
+            sizes = _sizes_in_bytes(apply(chats, tokenize=False), room) if is_byte_level else []
+            lengths += sizes or map(len, apply(chats))
         except Exception:  # a template may raise anything; one at a time, the problem can be named
             lengths += [_length(one, tokenizer, number, options) for number, one in enumerate(batch, start + 1)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
@@ -46,28 +47,10 @@ def that_fit(
     return kept
 
 
-def _ruler(tokenizer: Any, room: int, options: dict[str, Any]) -> Callable[[list[Any]], list[int]]:
-    """Gives each chat's length in tokens, or in bytes where that shows that it fits: tokenising is the slow part.
-
-    A byte-level tokenizer that adds nothing to the text gives at most a token a byte. And if it cuts the text before
-    each word's space, a prompt's length is the sum of its words' lengths, which can be remembered.
-    """
-    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
-    byte_level, by_words = _short_cuts(tokenizer)
-    if not byte_level:
-        return lambda chats: [len(ids) for ids in apply(chats)]
-
-    def tokens(text: str) -> int:
-        return len(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
-
-    def length(text: str) -> int:
-        size = len(text.encode())
-        if size <= room and unicodedata.is_normalized("NFC", text):
-            return size
-        return sum(map(tokens_of_word, _BEFORE_A_WORD.split(text))) if by_words else tokens(text)
-
-    tokens_of_word = functools.lru_cache(1 << 16)(tokens)
-    return lambda chats: [length(text) for text in apply(chats, tokenize=False)]
+def _sizes_in_bytes(texts: list[str], room: int) -> list[int]:
+    """Empty, unless they show that all the texts fit. Tokenising is the slow part."""
+    sizes = [len(text.encode()) for text in texts]
+    return sizes if max(sizes) <= room and unicodedata.is_normalized("NFC", "\n".join(texts)) else []
 
 
 def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> int:
@@ -77,19 +60,14 @@ def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, An
         raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
 
 
-def _short_cuts(tokenizer: Any) -> tuple[bool, bool]:
-    """Whether it maps the text's bytes, at most put in Unicode's form NFC, to tokens, as Qwen's and Llama 3's do.
-
-    And whether it cuts by GPT-2's pattern alone, with no added token that can take in a space.
-    """
+def _is_byte_level(tokenizer: Any) -> bool:
+    """Whether it gives at most one token for each byte of a text in Unicode's form NFC, as Qwen's and Llama 3's do."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or backend.truncation or backend.padding or backend.pre_tokenizer is None:
-        return False, False
+        return False
     keeps_text = type(backend.normalizer).__name__ in ("NoneType", "NFC")
     keeps_specials = not (tokenizer.sanitize_control_tokens or tokenizer.split_special_tokens)
     described = json.loads(backend.pre_tokenizer.__getstate__())
-    steps = [step for step in described.get("pretokenizers", [described]) if step["type"] != "Digits"]
-    mappings = [(step["type"], step.get("add_prefix_space")) for step in steps if step["type"] != "Split"]
-    byte_level = keeps_text and keeps_specials and mappings == [("ByteLevel", False)]
-    joins_words = any(token.rstrip or " " in token.content for token in tokenizer.added_tokens_decoder.values())
-    return byte_level, not joins_words and all(step.get("use_regex") for step in steps)
+    steps = [step for step in described.get("pretokenizers", [described]) if step["type"] not in ("Digits", "Split")]
+    mappings = [(step["type"], step.get("add_prefix_space")) for step in steps]
+    return keeps_text and keeps_specials and mappings == [("ByteLevel", False)]

@@ -34,7 +34,8 @@ class Allowance(TrainerCallback):
 
     def get(self, timeout: float) -> Any:
         self._pace.newest_version = self._trainer.model_version
-        self._allow(still_wanted=max(0, self._a_step - self._kept()))
+        still_wanted = max(0, self._a_step - self._kept())
+        self._pace.limit = self._taken + still_wanted + self._lookahead * self._a_step
         sample = self._queue.get(timeout=timeout)
         self._taken += 1
         return sample
@@ -51,9 +52,6 @@ class Allowance(TrainerCallback):
         """Of the samples taken since the last step. TRL forgets its counts when it logs one."""
         dropped = len(self._metrics.get("sample/dropped_stale_total", ()))
         return self._taken - self._taken_before - dropped
-
-    def _allow(self, still_wanted: int) -> None:
-        self._pace.limit = self._taken + still_wanted + self._lookahead * self._a_step
 
 
 class Gate:
