@@ -1,43 +1,102 @@
+"""The manual is short and complete, and reads the same on GitHub and in JupyterLab."""
+
 import json
 import re
 
 import pytest
 
 from lorakit.launch import Recipe
+from lorakit.launch.commands import parser
+from lorakit.launch.prepare import MAY_CHANGE_ON_RESUME
+from lorakit.presets import PRESETS
 from lorakit.runfolder import read_run
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("data/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "lib/README.md", ROOT / "data/README.md"]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+IN_LAB = [page for page in MANUAL if page.name != "hardware.md"]  # it still has GitHub's spelling, and prices in $
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def prose(page):
-    if page.suffix != ".ipynb":
-        return page.read_text()
-    return "\n".join(
-        "".join(c["source"]) for c in json.loads(page.read_text())["cells"] if c["cell_type"] == "markdown"
-    )
+    """A page's or a notebook's Markdown, without its blocks of code."""
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
 
 
-def anchors(page):
-    """A notebook's are JupyterLab's, and a page's are GitHub's."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    if page.suffix != ".ipynb":
-        headings = [re.sub(r"[^\w -]", "", heading).lower() for heading in headings]
-    return [heading.replace(" ", "-") for heading in headings]
+def headings(page):
+    return [heading.replace("`", "") for heading in re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def lands_in_lab(anchor, page):
+    """JupyterLab keeps a heading's case and punctuation, and wants them exactly."""
+    return anchor in [heading.replace(" ", "-") for heading in headings(page)]
+
+
+def lands_on_github(anchor, page):
+    """GitHub drops a heading's punctuation, and takes a link in any case."""
+    return anchor.lower() in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings(page)]
+
+
+def links(page):
+    """The file and the anchor, which may be empty, of each link within the project."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    return [(page.parent / target if target else page, anchor) for target, anchor in found]
+
+
+@each([*MANUAL, *NOTEBOOKS])
 def test_links_lead_somewhere(page):
-    text = prose(page)
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", text)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-    for target, anchor in re.findall(r"\]\(((?!https?:)[^)#\s]*)#([^)]+)\)", text):
-        assert anchor in anchors(page.parent / target if target else page)
+    for target, anchor in links(page):
+        assert target.exists()
+        lands = lands_in_lab if target.suffix == ".ipynb" else lands_on_github
+        assert not anchor or lands(anchor, target)
 
 
-def test_every_recipe_key_is_documented():
-    text = (ROOT / "docs/recipes.md").read_text()
-    assert [key for key in Recipe.model_fields if f"`{key}`" not in text] == []
+@each(IN_LAB)
+def test_section_links_also_land_in_jupyterlab(page):
+    assert [anchor for target, anchor in links(page) if anchor and not lands_in_lab(anchor, target)] == []
+
+
+@each(IN_LAB)
+def test_no_dollar_sign_can_start_a_formula(page):
+    """JupyterLab and GitHub need different escapes, so prices are in words."""
+    assert "$" not in re.sub(r"`[^`\n]*`", "", prose(page))
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [*ROOT.glob("lib/**/*.py"), *ROOT.glob("notebooks/**/*.py"), *ROOT.glob("notebooks/starter/*.toml")]
+    named = {name for source in sources for name in re.findall(r"docs/[\w-]+\.md", source.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_has_at_most_15000_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_000
+
+
+def test_the_readme_leads_to_every_page_and_notebook():
+    assert {*MANUAL, *NOTEBOOKS} <= {target for target, _ in links(ROOT / "README.md")}
+
+
+def missing_from(page, names):
+    text = (ROOT / page).read_text()
+    return [name for name in names if f"`{name}`" not in text]
+
+
+def test_every_command_preset_and_key_is_documented():
+    (commands,) = [action.choices for action in parser()._actions if action.choices]
+    presets = PRESETS.keys() - {"run2", "run3", "run4"}  # "`run1` to `run5`"
+    assert missing_from("docs/recipes.md", [*commands, *presets, *Recipe.model_fields]) == []
+    assert missing_from("docs/run-folder.md", MAY_CHANGE_ON_RESUME) == []
+
+
+def test_every_stored_result_is_described():
+    assert missing_from("data/README.md", [file.name for file in ROOT.glob("data/*/*.json")]) == []
 
 
 def test_a_stored_run_of_format_1_opens_with_its_recipe_unchanged():
