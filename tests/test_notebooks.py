@@ -18,7 +18,7 @@ from support import ROOT, TOY_ON_JOBS
 from support.commands import wait_for
 from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute, papermill, write_notebook
 
-WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08")
+WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08", "12")
 HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
 SHORTER = {"10_fresh_rollouts": {"STEPS": 12}}  # where no claim needs the whole run
 long = pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="set LORASYNC_LONG_TESTS=1")
@@ -50,6 +50,14 @@ def test_the_quickstart_learns_with_the_settings_that_it_is_given(tmp_path):
     (adapter,) = tmp_path.glob("run/out/run-*/final-adapter")
     assert read_run(adapter.parent)["recipe"]["seed"] == 1
     assert (adapter.parent / "checkpoint-30").is_dir()
+
+
+@pytest.mark.slow
+def test_a_real_model_takes_two_steps_with_the_settings_that_it_is_given(tmp_path):
+    results = execute("12_real_model", tmp_path / "run", twice=True, SET={"rank": 2})
+    (config,) = tmp_path.glob("run/out/run-*/final-adapter/adapter_config.json")
+    assert json.loads(config.read_text())["r"] == 2
+    assert results["steps"] == 2 and all(reply.strip() for reply in results["replies"].values())
 
 
 @pytest.mark.slow
@@ -186,7 +194,7 @@ def test_no_cell_ends_in_a_bare_assertion(name):
 
 
 def test_none_is_missing():
-    assert len(NOTEBOOKS) >= 12
+    assert len(NOTEBOOKS) >= 13
     assert [int(name[:2]) for name in NOTEBOOKS] == list(range(len(NOTEBOOKS)))
 
 
