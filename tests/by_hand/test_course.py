@@ -12,7 +12,7 @@ import pytest
 from lorakit.course import case, verdict
 from lorakit.launch import load_recipe
 from lorakit.local import toy
-from lorakit.trl_fields import OWNED
+from lorakit.trl_fields import OWNED, OWNED_IN_EFFECT
 from support.by_hand import FOLDER
 from support.notebooks import cells_of
 
@@ -66,7 +66,8 @@ def test_the_settings_for_a_gpu_are_those_of_run5():
     exec("\n".join(re.findall(r"^SETTINGS .*", FILES["train.py"], re.MULTILINE)), names)
     settings = names["SETTINGS"]
     assert settings.pop("gradient_accumulation_steps") == run5.accumulation * run5.ranks
-    assert len(settings) >= 10 and settings == {field: getattr(run5, OWNED[field]) for field in settings}
+    keys = OWNED | OWNED_IN_EFFECT
+    assert len(settings) >= 10 and settings == {field: getattr(run5, keys[field]) for field in settings}
 
 
 # Each is the solution with one change.
