@@ -51,6 +51,8 @@ def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> No
     """`attention=None` keeps TRL's FlashAttention-3. SDPA is safe: transformers splits packed rows by position."""
 
     def create_model(name: str, **options: Any) -> Any:
+        if attention == "sdpa":  # on a GPU, transformers would still fetch the other layers' kernels from the Hub
+            options.setdefault("use_kernels", False)
         model = create_model_from_path(name, **options | ({"attn_implementation": attention} if attention else {}))
         if untie_head and model.config.tie_word_embeddings:  # FSDP2 cannot shard one tensor into two groups
             head = model.get_output_embeddings()
