@@ -1,6 +1,7 @@
 """What a recipe's `device` is on this machine, and the precision and attention that it has."""
 
 import os
+from importlib.metadata import version
 from typing import NamedTuple
 
 from .errors import InputError
@@ -15,7 +16,7 @@ class Card(NamedTuple):
 
     name: str
     gb: float
-    count: int = 1
+    gpus: int = 1
     generation: int = 0  # the first part of an NVIDIA card's compute capability
 
     @property
@@ -28,12 +29,9 @@ class Card(NamedTuple):
         return "float16" if self.generation == 7 and recipe.trl.get("fp16", True) else self.engine_dtype
 
     def attention(self, recipe: Recipe) -> str:
-        """The trainer's kernel. Empty for TRL's own FlashAttention-3, which the `kernels` package fetches."""
-        if recipe.attention or recipe.share_prompts or self.generation not in FLASH_GENERATIONS:
-            return recipe.attention or "sdpa"
-        from transformers.utils import is_kernels_available
-
-        return "" if is_kernels_available() else "sdpa"
+        """The trainer's kernel. Empty for TRL's own FlashAttention-3, which is fetched from the Hub."""
+        has_flash = self.generation in FLASH_GENERATIONS and not recipe.share_prompts  # that needs a mask
+        return recipe.attention or ("" if has_flash else "sdpa")
 
 
 @whole_imports()
@@ -54,14 +52,5 @@ def find_card(device: str) -> Card | None:
 def require_card(device: str) -> Card:
     if card := find_card(device):
         return card
-    import torch
-
     other = "mps" if find_card("mps") else "cuda" if find_card("cuda") else "cpu"
-    raise InputError(f"device={device}, but torch {torch.__version__} finds no such GPU here. Try device={other}.")
-
-
-def avoid_cudnn_attention() -> None:
-    """torch prefers it on Hopper. It builds a kernel for each new shape, and our shapes hardly ever repeat."""
-    import torch
-
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    raise InputError(f"device={device}, but torch {version('torch')} finds no such GPU here. Try device={other}.")

@@ -26,9 +26,7 @@ def shares(recipe: Recipe, card: Card) -> Shares | None:
     size = size_of(recipe.model if recipe.model in KNOWN_SIZES else recipe.model_source)
     if not size:
         return None
-    is_float32 = (
-        card.trainer_dtype(recipe) == "float32"
-    )  # then activations take twice the room, and no weight is copied
+    is_float32 = card.trainer_dtype(recipe) == "float32"  # then activations are twice as wide, and no weight is copied
     wide = size._replace(hidden=2 * size.hidden, intermediate=2 * size.intermediate) if is_float32 else size
     as_run = recipe.model_copy(update={"attention": card.attention(recipe), "reshard_after_forward": is_float32})
     trainers = recipe.ranks if recipe.device == "cpu" else 1
@@ -49,8 +47,8 @@ def shares(recipe: Recipe, card: Card) -> Shares | None:
 
 def check_room(recipe: Recipe, card: Card) -> str | None:
     """Refuses what cannot fit, and says how much the rest takes. None if the model's size is unknown."""
-    if recipe.device != "cpu" and recipe.ranks > card.count:
-        raise InputError(f"ranks={recipe.ranks} needs a GPU for each, and this machine has {card.count}.")
+    if recipe.device != "cpu" and recipe.ranks > card.gpus:
+        raise InputError(f"ranks={recipe.ranks} needs a GPU for each, and this machine has {card.gpus}.")
     if not (needed := shares(recipe, card)):
         return None
     if needed.least_gb > card.gb:

@@ -21,6 +21,8 @@ from .processes import Processes, free_ports
 from .services import TOKEN_ENV, Vllm, replica_services
 
 VLLM_PYTHON_ENV = "LORASYNC_VLLM_PYTHON"
+# Importing vLLM takes many seconds. Its CPU build goes with torch's, which has no CUDA or ROCm.
+_ASK = "import importlib.util as u, torch; assert u.find_spec('vllm'); print(torch.version.cuda or torch.version.hip)"
 
 
 class LocalReplicas:
@@ -84,12 +86,8 @@ def find_vllm(recipe: Recipe) -> Vllm:
     if recipe.engine != "vllm" or recipe.replica_urls:
         return Vllm()
     python = os.environ.get(VLLM_PYTHON_ENV, sys.executable)
-    # Importing vLLM takes many seconds. Its CPU build goes with torch's, which has no CUDA or ROCm.
-    ask = (
-        "import importlib.util as u, torch; assert u.find_spec('vllm'); print(torch.version.cuda or torch.version.hip)"
-    )
     try:
-        found = subprocess.run([python, "-P", "-c", ask], capture_output=True, text=True, check=True)
+        found = subprocess.run([python, "-P", "-c", _ASK], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         raise InputError(
             f"engine=vllm, but {python} has no vLLM. Install the [gpu] extra, or set {VLLM_PYTHON_ENV} to the Python "

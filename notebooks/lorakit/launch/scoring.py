@@ -1,13 +1,14 @@
 """Scores a model or an adapter in this process, with no server: `lorasync eval` and `lorasync filter`."""
 
-import itertools
-import time
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from .. import runfolder
-from .._devices import avoid_cudnn_attention, find_card, require_card
+from .._devices import find_card, require_card
 from ..errors import InputError
 from ..imports import whole_imports
 from ..recipe import Recipe, changed, suggestion
@@ -21,7 +22,6 @@ from .init_adapter import adapter_files
 from .task import Say, Task, _chat, load_held_out, load_task
 
 BASE = "base"
-_PROGRESS_EVERY_S = 30
 
 
 @whole_imports()
@@ -34,7 +34,7 @@ def try_in_this_process(
     from ..task.evaluate import load_policy, sample_tries
 
     device = _device_for(recipe)
-    avoid_cudnn_attention()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
     policy, tokenizer = load_policy(model, adapter)
     options.setdefault("batch_size", max(1, 65_536 // recipe.context))
     options |= recipe.model_dump(include={"max_tokens", "temperature", "seed", "solved_by"})
@@ -112,9 +112,8 @@ def evaluate_run(
     held_out, rows = recipe.held_out, []
     for name in chosen:
         adapter = None if name == BASE else run / name
-        groups = try_in_this_process(
-            held_out, task, recipe.model_in(run), adapter, held_out.group_size, on_group=_progress(task, say)
-        )
+        shown = _progress(task, say)
+        groups = try_in_this_process(held_out, task, recipe.model_in(run), adapter, held_out.group_size, on_group=shown)
         rows.append({"adapter": name, **scores.summarise(groups), "temperature": held_out.temperature})
         say(f"{name:{max(map(len, chosen))}}  {scores.describe(rows[-1])}")
         if out:
@@ -122,17 +121,10 @@ def evaluate_run(
     return rows
 
 
-def _progress(task: Task, say: Say) -> Callable[..., None]:
-    counts, last_said = itertools.count(1), time.monotonic()
-
-    def on_group(*_: Any) -> None:
-        nonlocal last_said
-        done = next(counts)
-        if time.monotonic() - last_said > _PROGRESS_EVERY_S:
-            last_said = time.monotonic()
-            say(f"Tried {done:,} of {len(task.problems):,} problems.")
-
-    return on_group
+def _progress(task: Task, say: Say) -> Callable[..., object]:
+    line = "Tried {n:,} of {total:,} problems."
+    bar = tqdm(total=len(task.problems), bar_format=line, mininterval=30, miniters=1, file=io.StringIO())
+    return lambda *_: bar.update() and say(str(bar))  # `update` is true when a line is due
 
 
 def _recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:

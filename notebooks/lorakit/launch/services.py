@@ -23,7 +23,6 @@ VLLM_ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"
 # vLLM's CPU build: its smallest block is 32, and its LoRA layers have no float32.
 VLLM_CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--lora-dtype", "bfloat16", "--block-size", "32"]
 VLLM_CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-_BLOCK_SIZE = 16  # the embedded engine's
 
 
 @dataclass(frozen=True)
@@ -108,9 +107,8 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
         gateway = flags(port=gateway_port, upstream=_url(port), token_env=TOKEN_ENV)
         if recipe.bucket_lag_s:
             gateway += flags(bucket=bucket, mirror=mirrors / str(index), own_disk=own_disk, lag_s=recipe.bucket_lag_s)
-        services.append(
-            Service(f"gateway-{index}", "gateway", module("local.gateway") + gateway, {}, _url(gateway_port))
-        )
+        command = module("local.gateway") + gateway
+        services.append(Service(f"gateway-{index}", "gateway", command, {}, _url(gateway_port)))
     return services
 
 
@@ -174,14 +172,14 @@ def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
     program = module("local.engine") + flags(token_time_s=recipe.token_time_s or None)
     if recipe.device != "cpu":
         card = find_card(recipe.device) or A_SMALL_CARD
-        blocks = (share := shares(recipe, card)) and share.cache_tokens // _BLOCK_SIZE
+        blocks = (share := shares(recipe, card)) and share.cache_tokens // 16  # the engine's block size
         program += flags(device=recipe.device, dtype=card.engine_dtype, num_gpu_blocks_override=blocks)
     return program, _sharing(recipe)
 
 
 def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
     program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server"]
-    env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | _threads(recipe)
+    env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | _sharing(recipe)
     if vllm.cpu_build:
         return program + VLLM_CPU_FLAGS, env | VLLM_CPU_ENV
     card = find_card(recipe.device) or A_SMALL_CARD
@@ -193,9 +191,11 @@ def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
 
 
 def _sharing(recipe: Recipe) -> dict[str, str]:
-    # Tensors of ever new sizes leave gaps in one process's memory, which the other on the card cannot use.
-    allocator = {"PYTORCH_CUDA_ALLOC_CONF": os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")}
-    return _threads(recipe) | (allocator if recipe.device == "cuda" else {})
+    # Left alone, every process takes all the cores, and their threads spend the time waiting for each other.
+    env = {"OMP_NUM_THREADS": str(max(1, min(4, (os.cpu_count() or 1) // (recipe.replicas + recipe.ranks))))}
+    if recipe.device == "cuda":  # tensors of ever new sizes leave gaps, which no other process on the card can use
+        env["PYTORCH_CUDA_ALLOC_CONF"] = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    return env
 
 
 def _versions_behind(recipe: Recipe) -> int:
@@ -205,8 +205,3 @@ def _versions_behind(recipe: Recipe) -> int:
 
 def _url(port: int) -> str:
     return f"http://127.0.0.1:{port}"
-
-
-def _threads(recipe: Recipe) -> dict[str, str]:
-    # Left alone, every process takes all the cores, and their threads spend the time waiting for each other.
-    return {"OMP_NUM_THREADS": str(max(1, min(4, (os.cpu_count() or 1) // (recipe.replicas + recipe.ranks))))}

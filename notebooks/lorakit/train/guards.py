@@ -13,6 +13,7 @@ from ..errors import RunError
 log = logging.getLogger(__name__)
 
 FLAT_STEPS = 8
+_LEAST_LOSS_SCALE = 64  # in float16 it starts at 65,536, and halves at each step that overflows
 
 
 class FiniteWeights(TrainerCallback):
@@ -26,6 +27,8 @@ class FiniteWeights(TrainerCallback):
                 f"Step {state.global_step + 1} left the adapter with weights that are not finite. They were neither "
                 "published nor saved. Lower learning_rate, and look for huge rewards in rollouts.jsonl."
             )
+        if args.fp16 and parts["optimizer"].scaler.get_scale() < _LEAST_LOSS_SCALE:  # such steps are skipped
+            raise RunError("This model keeps overflowing in float16. Train it in another --out, with trl.fp16=false.")
 
 
 class NoSignal(TrainerCallback):

@@ -17,7 +17,7 @@ from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 from lorasync.background import publish_in_background
 
 from .. import notes, runfolder
-from .._devices import avoid_cudnn_attention, require_card
+from .._devices import require_card
 from ..errors import RunError
 from ..recipe import Recipe
 from ..task.chat import Chat
@@ -37,8 +37,6 @@ from .worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
 
-_LEAST_LOSS_SCALE = 64  # it starts at 65,536, and halves at each step that overflows
-
 
 def lora_config(recipe: Recipe, exclude: str | None = None) -> LoraConfig:
     targets = "all-linear" if recipe.target_modules == ["all-linear"] else recipe.target_modules
@@ -56,20 +54,13 @@ def not_adapted(model: str, resume: Path | None = None) -> str | None:
 
 
 def build_trainer(
-    out: Path,
-    records: Path,
-    server: str,
-    resume: Path | None,
-    worker: WorkerProcess | None,
-    chat: Chat,
+    out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None, chat: Chat
 ) -> Any:
     """Call it on every rank. The first one has the `worker`."""
     run = runfolder.read_run(out)
     recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
     model = recipe.model_in(out)
-    tokenizer = chat.tokenizer
-    if not chat.parse:
-        tokenizer = compat.plain_responses(tokenizer, chat.stops)
+    tokenizer = chat.tokenizer if chat.parse else compat.plain_responses(chat.tokenizer, chat.stops)
 
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
     if sharded:  # on Jobs it is accelerate's configuration that asks for GPUs, and the plan has checked them
@@ -81,7 +72,7 @@ def build_trainer(
         args = grpo_config(recipe, out, server, device != "cpu", card.trainer_dtype(recipe))
         args._n_gpu = min(1, args.n_gpu)  # or transformers would split the one row over all of the machine's cards
         attention = card.attention(recipe)
-    avoid_cudnn_attention()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
 
     compat.patch_trl(attention=attention or None, untie_head=sharded)
     async_grpo_trainer.AsyncRolloutWorker = watched(worker, out=out, chat=chat)
@@ -93,15 +84,14 @@ def build_trainer(
         train_dataset=Dataset.from_dict({"prompt": [""]}),  # the worker reads the problems itself
         reward_funcs=reward_of(recipe, chat.stops, out),
         processing_class=tokenizer,
-        callbacks=[FiniteWeights(), _Overflow(), NoSignal()],
+        callbacks=[FiniteWeights(), NoSignal()],
     )
     if not trainer._lora_sync:
         raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
     if worker:
         log.info("%s.", notes.SYNC_ENABLED)
     if recipe.init_adapter and not resume:
-        weights = load_file(out / runfolder.INIT / "adapter_model.safetensors")
-        set_peft_model_state_dict(trainer.model, weights)
+        set_peft_model_state_dict(trainer.model, load_file(out / runfolder.INIT / "adapter_model.safetensors"))
     _add_records_and_options(trainer, recipe, records, worker, attempt)
     return trainer
 
@@ -130,14 +120,6 @@ def _add_records_and_options(
         share_prompts(trainer, recipe.context)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
-
-
-class _Overflow(TrainerCallback):
-    """In float16 a step that overflows is skipped. If all do, the weights stay finite and learn nothing."""
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        if args.fp16 and optimizer.scaler.get_scale() < _LEAST_LOSS_SCALE:
-            raise RunError("This model keeps overflowing in float16. Train it in another --out, with trl.fp16=false.")
 
 
 class Snapshots(TrainerCallback):

@@ -26,11 +26,9 @@ class PagedCache:
         """`slots[i]` says where each token of request i lives in the cache; its last `new_tokens[i]` are to come."""
         self._write = torch.cat([s[-n:] for s, n in zip(slots, new_tokens, strict=True)]).to(self._device)
         decoding = list(new_tokens).count(1)
+        prefilling = zip(slots[decoding:], new_tokens[decoding:], strict=True)
         # A group is attended to in one call: (slots to read, each query's position).
-        groups = [
-            (s[None], torch.arange(len(s) - n, len(s))[None])
-            for s, n in zip(slots[decoding:], new_tokens[decoding:], strict=True)
-        ]
+        groups = [(s[None], torch.arange(len(s) - n, len(s))[None]) for s, n in prefilling]
         if decoding:
             # Padding points at a slot that has been written: masking does not neutralise a NaN.
             padded = torch.nn.utils.rnn.pad_sequence(list(slots[:decoding]), True, float(slots[0][0]))

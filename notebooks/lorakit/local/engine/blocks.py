@@ -1,7 +1,8 @@
 """Who owns which block of the KV cache. Knows nothing of tensors."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import takewhile
 
 
 class BlockPool:
@@ -10,7 +11,7 @@ class BlockPool:
     def __init__(self, count: int, size: int) -> None:
         self.count, self.size = count, size
         self._free = OrderedDict.fromkeys(range(count))  # least recently used first
-        self._users = [0] * count
+        self._users: Counter[int] = Counter()
         self._by_hash: dict[int, int] = {}
         self._hash_of: dict[int, int] = {}
 
@@ -20,22 +21,17 @@ class BlockPool:
 
     def allocate(self, namespace: Hashable, reusable: Sequence[int], length: int) -> tuple[list[int], int] | None:
         """Blocks for `length` tokens, and how many tokens of `reusable` they already hold. None if there is no room."""
-        hits = []
-        for digest in self._hashes(namespace, reusable):
-            if digest not in self._by_hash:
-                break
-            hits.append(self._by_hash[digest])
+        known = takewhile(lambda digest: digest in self._by_hash, self._hashes(namespace, reusable))
+        hits = [self._by_hash[digest] for digest in known]
         missing = -(-length // self.size) - len(hits)
         if missing + sum(block in self._free for block in hits) > len(self._free):
             return None
         for block in hits:
             self._free.pop(block, None)
         fresh = [self._free.popitem(last=False)[0] for _ in range(missing)]
-        for block in fresh:
-            if block in self._hash_of:
-                del self._by_hash[self._hash_of.pop(block)]
-        for block in hits + fresh:
-            self._users[block] += 1
+        for block in self._hash_of.keys() & fresh:
+            del self._by_hash[self._hash_of.pop(block)]
+        self._users.update(hits + fresh)
         return hits + fresh, len(hits) * self.size
 
     def publish(self, namespace: Hashable, tokens: Sequence[int], blocks: Sequence[int]) -> None:
@@ -58,8 +54,7 @@ class BlockPool:
         self._hash_of.clear()
         return True
 
-    def _hashes(self, namespace: Hashable, tokens: Sequence[int]) -> list[int]:
-        chain = [hash(namespace)]
+    def _hashes(self, namespace: Hashable, tokens: Sequence[int]) -> Iterator[int]:
+        digest = hash(namespace)
         for end in range(self.size, len(tokens) + 1, self.size):
-            chain.append(hash((chain[-1], *tokens[end - self.size : end])))
-        return chain[1:]
+            yield (digest := hash((digest, *tokens[end - self.size : end])))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from ..._devices import avoid_cudnn_attention
+from ...task.replies import load_tokenizer
 from . import attention
 from .adapters import Adapter, MultiLora
 from .blocks import BlockPool
@@ -69,14 +69,10 @@ class Request:
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer = AutoTokenizer.from_pretrained(config.model)
-        avoid_cudnn_attention()
-        model = AutoModelForCausalLM.from_pretrained(
-            config.model, dtype=config.dtype, attn_implementation=attention.NAME
-        )
-        self.model = model.to(config.device).eval()
-        eos = self.model.generation_config.eos_token_id
-        self._eos = {self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
+        self.tokenizer, self._eos = load_tokenizer(config.model)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
+        options = {"dtype": config.dtype, "attn_implementation": attention.NAME}
+        self.model = AutoModelForCausalLM.from_pretrained(config.model, **options).to(config.device).eval()
         blocks = max(config.num_gpu_blocks_override, -(-config.max_model_len // config.block_size))
         self.pool = BlockPool(blocks, config.block_size)
         self._cache = attention.PagedCache(blocks * config.block_size, config.device)
@@ -119,16 +115,12 @@ class Engine:
         self._lora.select([r.adapter for r in batch], counts)
         self._cache.plan([r.slots[: r.computed + n] for r, n in zip(batch, counts, strict=True)], counts)
         scored = [n if r.sampling.prompt_logprobs and not r.output else 1 for r, n in zip(batch, counts, strict=True)]
-        inputs = {
-            "input_ids": [[token for tokens in new for token in tokens]],
-            "position_ids": [[r.computed + i for r, n in zip(batch, counts, strict=True) for i in range(n)]],
-            "logits_to_keep": [
-                i for end, n in zip(accumulate(counts), scored, strict=True) for i in range(end - n, end)
-            ],
-        }
-        tensors = {name: torch.tensor(values, device=self.config.device) for name, values in inputs.items()}
-        logits = self.model(**tensors, use_cache=False, paged=self._cache).logits[0]
-        rows = logits.float().split(scored)
+        ids = torch.tensor([[token for tokens in new for token in tokens]])
+        positions = torch.tensor([[r.computed + i for r, n in zip(batch, counts, strict=True) for i in range(n)]])
+        kept = torch.tensor([i for end, n in zip(accumulate(counts), scored, strict=True) for i in range(end - n, end)])
+        ids, positions, kept = (part.to(self.config.device) for part in (ids, positions, kept))
+        output = self.model(ids, position_ids=positions, logits_to_keep=kept, use_cache=False, paged=self._cache)
+        rows = output.logits[0].float().split(scored)
         for request, row, count in zip(batch, rows, counts, strict=True):
             request.computed += count
             if len(row) > 1:
@@ -152,21 +144,19 @@ class Engine:
             self._lora.read(adapter)
         self._in_memory[adapter] = None
         self._in_memory.move_to_end(adapter)
-        while len(self._in_memory) > max(self.config.max_cpu_loras, self.config.max_loras):
+        if (excess := len(self._in_memory) - max(self.config.max_cpu_loras, self.config.max_loras)) > 0:
             in_batch = {request.adapter for request in self.running} | {adapter}
-            oldest = next((a for a in self._in_memory if a not in in_batch), None)
-            if oldest is None:
-                break
-            del self._in_memory[oldest]
-            oldest.weights = None
+            for oldest in [a for a in self._in_memory if a not in in_batch][:excess]:
+                del self._in_memory[oldest]
+                oldest.weights = None
 
     def _admit(self) -> None:
-        adapters = {request.adapter for request in self.running if request.adapter}
+        adapters = {request.adapter for request in self.running}
         budget = PREFILL_TOKENS_PER_STEP if self.config.device == "cpu" else _PREFILL_TOKENS_ON_A_GPU
         for request in list(self.waiting):
             if budget <= 0 or len(self.running) == self.config.max_num_seqs:
                 break
-            if request.adapter and len(adapters | {request.adapter}) > self.config.max_loras:
+            if len({*adapters, request.adapter} - {None}) > self.config.max_loras:
                 continue
             tokens = request.tokens
             # The last token is always computed, since its logits are needed; so is all of a prompt to be scored.
@@ -181,14 +171,12 @@ class Engine:
             self.pool.publish(request.namespace, tokens, request.blocks)
             if not request.output:
                 request.cached_tokens = request.computed
-                self.counts.update(
-                    prompt_tokens=len(tokens), prefix_cache_queries=len(tokens), prefix_cache_hits=request.computed
-                )
+                self.counts["prefix_cache_hits"] += request.computed
+                self.counts.update(prompt_tokens=len(tokens), prefix_cache_queries=len(tokens))
             budget -= len(tokens) - request.computed
             self.waiting.remove(request)
             self.running.append(request)
-            if request.adapter:
-                adapters.add(request.adapter)
+            adapters.add(request.adapter)
 
     def _score_prompt(self, request: Request, logits: torch.Tensor) -> None:
         logprobs = logits.log_softmax(-1)
@@ -204,9 +192,8 @@ class Engine:
         top_ids, top_values = top.indices.tolist(), top.values.clamp(min=-9999).tolist()  # JSON has no infinity
         for i, (request, token) in enumerate(zip(batch, tokens.tolist(), strict=True)):
             s = request.sampling
-            request.logprobs.append(
-                {token: chosen[i], **dict(zip(top_ids[i][: s.logprobs], top_values[i], strict=False))}
-            )
+            likeliest = dict(zip(top_ids[i][: s.logprobs], top_values[i], strict=False))
+            request.logprobs.append({token: chosen[i], **likeliest})
             request.output.append(token)
             if token in s.stop_token_ids or (token in self._eos and not s.ignore_eos):
                 request.finish_reason = "stop"

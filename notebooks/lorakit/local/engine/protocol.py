@@ -49,10 +49,8 @@ class Completion(msgspec.Struct):
         context = engine.config.max_model_len
         max_tokens = self.max_tokens or max(context - len(prompt), 1)
         if len(prompt) + max_tokens > context:
-            raise ValueError(
-                f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)} and "
-                f"{max_tokens} more were requested."
-            )
+            asked = f"the prompt has {len(prompt)} and {max_tokens} more were requested"
+            raise ValueError(f"This model's maximum context length is {context} tokens, but {asked}.")
         settings = {name: getattr(self, name) for name in _AS_GIVEN}
         settings |= {"logprobs": self.logprobs or 0, "prompt_logprobs": self.prompt_logprobs is not None}
         sampling = Sampling(max_tokens, stop_token_ids=tuple(self.stop_token_ids or ()), **settings)

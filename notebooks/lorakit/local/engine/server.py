@@ -97,9 +97,8 @@ class Server:
     async def models(self, _: web.Request) -> web.Response:
         config = self.engine.config
         base = dict(id=self.name, root=config.model, parent=None, max_model_len=config.max_model_len, object="model")
-        loaded = [
-            dict(base, id=a.name, root=a.path, parent=self.name, max_model_len=None) for a in self.adapters.values()
-        ]
+        child = base | {"parent": self.name, "max_model_len": None}
+        loaded = [child | {"id": adapter.name, "root": adapter.path} for adapter in self.adapters.values()]
         return web.json_response({"object": "list", "data": [base, *loaded]})
 
     async def complete(self, http: web.Request) -> web.StreamResponse:
