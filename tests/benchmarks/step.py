@@ -27,7 +27,7 @@ def measure(variant, rows, options):
     """Runs in a process of its own, so that the peak memory is this variant's."""
     exact = variant == "float32"
     with tempfile.TemporaryDirectory() as folder:
-        config = Qwen2Config(**QWEN | {"num_hidden_layers": options.layers})
+        config = Qwen2Config(**QWEN | {"num_hidden_layers": options.layers, "vocab_size": options.vocabulary})
         # No variable-length kernel takes float32, and without checkpointing its activations would not fit.
         settings = {"attention": "sdpa", "activation_checkpointing": True} if exact else {"bf16": True}
         trainer = bare_trainer(config, folder, gpu=GPU, **{"attention": options.attention} | settings)
@@ -67,17 +67,9 @@ def apart(*arguments):
         return process.submit(measure, *arguments).result()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=16_384, help="the most in a row")
-    parser.add_argument("--layers", type=int, default=28)
-    parser.add_argument("--rows", type=int, default=6, help="timed, after one to warm up")
-    parser.add_argument("--zero-share", type=float, default=0.25, help="of the samples, have no advantage")
-    parser.add_argument("--attention", default="varlen", help="or kernels-community/flash-attn3")
-    parser.add_argument("--profile", action="store_true", help="also list the ten costliest operations")
-    options = parser.parse_args()
-
-    sizes = (options.tokens, QWEN["vocab_size"], options.tokens * 1200 // 16_384, options.zero_share)
+def compare(options):
+    """Yields the results so far, after each variant."""
+    sizes = (options.tokens, options.vocabulary, options.tokens * 1200 // 16_384, options.zero_share)
     truth = apart("float32", [packed_row(seed, *sizes) for seed in range(options.rows + 1)], options)
     results = {"row_tokens": [row["input_ids"].numel() for row in truth["rows"][1:]]}
     for variant in ("trl", "fast", "fast and skip"):
@@ -88,4 +80,21 @@ if __name__ == "__main__":
             "profile_s": got.get("profile_s"),
         }
         print(variant, results[variant], flush=True)
+        yield results
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=16_384, help="the most in a row")
+    parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--vocabulary", type=int, default=QWEN["vocab_size"])
+    parser.add_argument("--rows", type=int, default=6, help="timed, after one to warm up")
+    parser.add_argument("--zero-share", type=float, default=0.25, help="of the samples, have no advantage")
+    parser.add_argument("--attention", default="varlen", help="or kernels-community/flash-attn3")
+    parser.add_argument("--profile", action="store_true", help="also list the ten costliest operations")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    *_, results = compare(parse())
     save("step-gpu" if GPU else "step-cpu", results, torch.cuda.get_device_name() if GPU else "no GPU")

@@ -4,7 +4,6 @@ Its tensors wrap CPU tensors, so it computes what a CPU does, also in 16 bits. I
 speed. It cannot be unplugged, so it needs a process of its own: `support.cards.environment` gives one.
 """
 
-
 import functools
 import os
 import sys
@@ -16,7 +15,8 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-CARDS = {"T4": ("cuda", 7, 15.6), "L4": ("cuda", 8, 23.7), "H100": ("cuda", 9, 85), "Mac": ("mps", 0, 11.5)}
+from support.cards import CARDS
+
 NAME = "simulated"
 FACTORIES = ("tensor", "as_tensor", "arange", "empty", "zeros", "ones", "full", "rand", "randn", "eye")
 

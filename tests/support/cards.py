@@ -1,0 +1,30 @@
+"""GPUs for tests. `on_a_card/simulated_gpu.py` is the one that computes, in processes of its own."""
+
+import os
+from types import SimpleNamespace
+
+from . import ROOT
+
+# The device, the first part of its compute capability, and the GB that torch reports.
+CARDS = {"T4": ("cuda", 7, 15.6), "A10G": ("cuda", 8, 23.7), "L4": ("cuda", 8, 23.7), "H100": ("cuda", 9, 85)}
+CARDS |= {"H200": ("cuda", 9, 150), "B200": ("cuda", 10, 191), "Mac": ("mps", 0, 11.5)}
+
+
+def environment(card, log=None):
+    """For a process and all that it starts. Each one that uses the card adds its command line to the file `log`."""
+    folders = [ROOT / "tests/support/on_a_card", ROOT / "tests", os.environ.get("PYTHONPATH")]
+    variables = {"SIMULATED_CARD": card, "PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+    return variables | ({"SIMULATED_CARD_LOG": str(log)} if log else {})
+
+
+def report(monkeypatch, card):
+    """Make torch report this card, or none, in this process. That is enough for a plan and for a launcher."""
+    import torch
+
+    device, generation, gb = CARDS[card] if card else (None, 0, 0)
+    properties = SimpleNamespace(name=card, major=generation, total_memory=gb * 1e9)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(device == "cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: device == "mps")
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: properties.total_memory)
