@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from lorasync.sync.policy import NOISE_16_BIT
+from lorasync.sync.policy_check import NOISE_16_BIT
 
 from ..trl_fields import SAMPLING
 from .replicas import STEPS_IN_A_ROW, outliers

@@ -1,6 +1,8 @@
 """The report's figures, and those that more than one notebook draws."""
 
+import tomllib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,6 +13,8 @@ from matplotlib.patches import FancyBboxPatch
 
 from .runs import Run
 from .style import BLUE, GREEN, GREY, ORANGE, RED
+
+_ROADMAP = tomllib.loads(Path(__file__).with_name("roadmap.toml").read_text(encoding="utf-8"))
 
 
 def reward_curve(
@@ -96,60 +100,40 @@ def _finish(axes: Axes) -> None:
         axes.text(0.5, 0.5, "not in the records", ha="center", color=GREY, transform=axes.transAxes)
 
 
-_PARTS = {
-    "trainer": (1.2, 3.0, "Trainer\nlearns the adapter", BLUE),
-    "proxy": (5.1, 3.0, "Proxy\nroutes, broadcasts", ORANGE),
-    "replica 0": (8.8, 3.55, "Replica 0\ngenerates", GREEN),
-    "replica 1": (8.8, 2.45, "Replica 1\ngenerates", GREEN),
-    "bucket": (5.1, 0.9, "Bucket\na shared folder", GREY),
-}
-_ARROWS = [
-    ((2.3, 3.15), (4.0, 3.15), "-", (3.15, 3.5, "prompts,\n“load v7”")),
-    ((4.0, 2.85), (2.3, 2.85), "-", (3.15, 2.58, "rollouts")),
-    ((6.2, 3.15), (7.7, 3.55), "-", None),
-    ((6.2, 2.85), (7.7, 2.45), "-", None),
-    ((1.2, 2.5), (4.0, 0.9), "--", (1.75, 1.3, "writes adapter v7")),
-    ((6.2, 0.9), (8.8, 1.95), "--", (8.3, 1.0, "each reads adapter v7")),
-]
-
-
 def architecture(*focus: str) -> Figure:
     """The system. Name parts (trainer, proxy, replica, bucket) to fade the others."""
     figure, axes = plt.subplots(figsize=(7.5, 2.7))
-    for name, (x, y, text, colour) in _PARTS.items():
-        strength = 1.0 if not focus or name.split()[0] in focus else 0.3
+    for part in _ROADMAP["boxes"]:
+        (x, y), colour = part["at"], {"trainer": BLUE, "proxy": ORANGE, "replica": GREEN}.get(part["name"], GREY)
+        strength = 1.0 if not focus or part["name"] in focus else 0.3
         box = FancyBboxPatch((x - 0.95, y - 0.35), 1.9, 0.7, "round,pad=0.1", linewidth=1.8)
         box.set(facecolor=(colour, 0.18 * strength), edgecolor=(colour, strength))
         axes.add_patch(box)
-        axes.text(x, y, text, ha="center", va="center", alpha=max(strength, 0.55))
-    for start, end, line, label in _ARROWS:
-        axes.annotate("", end, start, arrowprops={"arrowstyle": "-|>", "linestyle": line, "color": "#444444"})
-        if label:
-            axes.text(*label, ha="center", va="center", fontsize=9)
+        axes.text(x, y, part["text"], ha="center", va="center", alpha=max(strength, 0.55))
+    for arrow in _ROADMAP["arrows"]:
+        look = {"arrowstyle": "-|>", "linestyle": arrow["line"], "color": "#444444"}
+        axes.annotate("", arrow["to"], arrow["from"], arrowprops=look)
+    for label in _ROADMAP["labels"]:
+        axes.text(**label, ha="center", va="center", fontsize=9)
     axes.set(xlim=(0, 10), ylim=(0.35, 4.1))
     axes.axis("off")
     return figure
 
 
-_COURSE = ["quickstart", "rank 1", "bucket", "sync", "launch", "routing", "curves", "speed", "your own"]
-_COURSE += ["evaluation", "fresh", "tools", "real model"]
-_COURSE_PARTS = {"The published system": range(9), "Beyond the published system": range(9, len(_COURSE))}
-_TAUGHT_IN = {"trainer": (1, 4, 6, 9, 11), "proxy": (3, 5), "replica": (3, 4, 5, 6, 9, 11), "bucket": (2, 3)}
-
-
 def roadmap(notebook: int) -> Figure:
     """The parts that a notebook is about, over its place in the course."""
-    figure = architecture(*(part for part, notebooks in _TAUGHT_IN.items() if notebook in notebooks))
+    course = _ROADMAP["notebooks"]
+    figure = architecture(*course[notebook]["parts"])
     figure.set_size_inches(9, 3.6)
     (axes,) = figure.axes
-    places = [0.4 + 9.1 * number / (len(_COURSE) - 1) for number in range(len(_COURSE))]
-    for title, numbers in _COURSE_PARTS.items():
-        stops = [places[number] for number in numbers]
+    places = [0.4 + 9.1 * number / (len(course) - 1) for number in range(len(course))]
+    for title, (first, last) in _ROADMAP["stretches"].items():
+        stops = places[first : last + 1]
         axes.plot(stops, [-0.4] * len(stops), "o-", color=GREY, markerfacecolor="white", linewidth=1)
         axes.text((stops[0] + stops[-1]) / 2, -0.1, title, ha="center", fontsize=9, style="italic", color="#444444")
     axes.plot(places[notebook], -0.4, "o", color=RED, markersize=11)
-    for number, (x, title) in enumerate(zip(places, _COURSE, strict=True)):
+    for number, (x, stop) in enumerate(zip(places, course, strict=True)):
         weight = "bold" if number == notebook else "normal"
-        axes.text(x, -0.63, f"{number:02}\n{title}", ha="center", va="top", fontsize=8.5, weight=weight)
+        axes.text(x, -0.63, f"{number:02}\n{stop['title']}", ha="center", va="top", fontsize=8.5, weight=weight)
     axes.set_ylim(-1.2, 4.1)
     return figure

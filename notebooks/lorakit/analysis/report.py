@@ -18,12 +18,6 @@ from .page import SAMPLE_KB, _page
 from .runs import Run, _runs_in, load_run
 from .verdicts import _printable, verdicts
 
-# An untrusted notebook, or a preview such as GitHub's, drops the frame and the style, and so shows the rest.
-_IN_A_NOTEBOOK = """<style>iframe + .lorasync-text {{ display: none }}</style><iframe title="Report" srcdoc="{page}"
-sandbox="allow-scripts" style="width: 100%; height: 760px; border: 1px solid #8884; border-radius: 8px"></iframe>
-<div class="lorasync-text"><p><b>To see the curves and rollouts, run the notebook, or choose Trust Notebook in
-JupyterLab's command palette.</b></p><pre style="white-space: pre-wrap; word-break: normal">{text}</pre></div>"""
-
 
 class Report(NamedTuple):
     """The verdicts as text, and the folder with the files. As a notebook cell's value, it shows the page."""
@@ -33,7 +27,9 @@ class Report(NamedTuple):
 
     def _repr_html_(self) -> str:
         document = (self.folder / "report.html").read_text(encoding="utf-8")
-        return _IN_A_NOTEBOOK.format(page=html.escape(document), text=html.escape(self.text))
+        # An untrusted notebook, or a preview such as GitHub's, drops the frame and the style, and so shows the rest.
+        frame = Path(__file__).with_name("frame.html").read_text(encoding="utf-8")
+        return frame.format(page=html.escape(document), text=html.escape(self.text))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.text)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,22 +17,7 @@ from .. import runfolder
 from ..errors import InputError
 from ..task.tables import find_header, read_text
 
-FROM_TRL_1_20 = {
-    "sampling/importance_sampling_ratio/mean": "ratio",
-    "sampling/sampling_logp_difference/mean": "logp_difference",  # it has no `kl`, and this is another quantity
-    "reward_group_std": "reward_std",
-    "rollout/concurrency": "rollout/inflight",
-    "rollout/queue_size": "sample/rollout_queue_size",
-    "rollout/generated_tokens_per_s": "rollout/generated_tok_s",
-    "rollout/vllm_retry_count": "rollout/vllm_retry_total",
-    "sample/dropped_stale_count": "sample/dropped_stale_total",
-    "batch/dropped_oversize_count": "batch/dropped_oversize_total",
-    "perf/fwd_bwd_mfu": "perf/mfu_fwd_bwd",
-    "perf/wall_clock_mfu": "perf/mfu_wall_clock",
-    "perf/fwd_bwd_forwarded_tokens_per_s": "perf/forwarded_tok_s_fwd_bwd",
-    "perf/wall_clock_forwarded_tokens_per_s": "perf/forwarded_tok_s_wall_clock",
-    "perf/wall_clock_trained_tokens_per_s": "perf/trained_tok_s_wall_clock",
-}
+FROM_TRL_1_20: dict[str, str] = tomllib.loads(Path(__file__).with_name("metric_names.toml").read_text())
 STATE = "trainer_state.json"
 KNOWN = {"reward", "loss", "kl", "ratio", "perf/step_s", "perf/fwd_bwd_s", "logp_difference"}
 

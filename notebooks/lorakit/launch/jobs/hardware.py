@@ -2,7 +2,9 @@
 
 import functools
 import re
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
@@ -26,14 +28,6 @@ class Gpu(NamedTuple):
     gb_per_s: int
 
 
-L4 = Gpu("L4", 8, 24, 121, 300)
-L40S = Gpu("L40S", 8, 48, 362, 864)
-A10G = Gpu("A10G", 8, 24, 70, 600)
-A100 = Gpu("A100", 8, 80, 312, 2039)
-RTX_PRO = Gpu("RTX PRO 6000", 12, 96, 500, 1597)
-H200 = Gpu("H200", 9, 141, 989, 4800)
-
-
 class Flavor(NamedTuple):
     """A type of machine."""
 
@@ -41,31 +35,6 @@ class Flavor(NamedTuple):
     gpus: int
     ram_gb: int
     usd_per_hour: float
-
-
-# From huggingface.co/docs/hub/jobs-pricing in August 2026. T4s are left out: they have no bfloat16.
-FLAVORS = {
-    "l4x1": Flavor(L4, 1, 30, 0.80),
-    "l4x4": Flavor(L4, 4, 186, 3.80),
-    "l40sx1": Flavor(L40S, 1, 62, 1.80),
-    "l40sx4": Flavor(L40S, 4, 382, 8.30),
-    "l40sx8": Flavor(L40S, 8, 1534, 23.50),
-    "a10g-small": Flavor(A10G, 1, 15, 1.00),
-    "a10g-large": Flavor(A10G, 1, 46, 1.50),
-    "a10g-largex2": Flavor(A10G, 2, 92, 3.00),
-    "a10g-largex4": Flavor(A10G, 4, 184, 5.00),
-    "a100-large": Flavor(A100, 1, 142, 2.50),
-    "a100x4": Flavor(A100, 4, 568, 10.00),
-    "a100x8": Flavor(A100, 8, 1136, 20.00),
-    "rtx-pro-6000": Flavor(RTX_PRO, 1, 256, 2.75),
-    "rtx-pro-6000x2": Flavor(RTX_PRO, 2, 512, 5.50),
-    "rtx-pro-6000x4": Flavor(RTX_PRO, 4, 1024, 11.00),
-    "rtx-pro-6000x8": Flavor(RTX_PRO, 8, 2048, 22.00),
-    "h200": Flavor(H200, 1, 256, 5.00),
-    "h200x2": Flavor(H200, 2, 512, 10.00),
-    "h200x4": Flavor(H200, 4, 1024, 20.00),
-    "h200x8": Flavor(H200, 8, 2048, 40.00),
-}
 
 
 class ModelSize(NamedTuple):
@@ -79,12 +48,12 @@ class ModelSize(NamedTuple):
     positions: int
 
 
-PUBLISHED_SIZE = ModelSize(1_543_714_304, 28, 1536, 8960, 28_672, 4096)
-KNOWN_SIZES = {
-    "Qwen/Qwen2.5-Math-1.5B": PUBLISHED_SIZE,
-    "Qwen/Qwen2.5-0.5B-Instruct": ModelSize(494_032_768, 24, 896, 4864, 12_288, 32_768),
-    "toy": ModelSize(357_312, 3, 96, 256, 1152, 4096),
-}
+_TABLES = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text())
+_GPUS = {key: Gpu(**row) for key, row in _TABLES["gpus"].items()}
+L4, L40S, A10G, A100, RTX_PRO, H200 = (_GPUS[key] for key in ("L4", "L40S", "A10G", "A100", "RTX_PRO", "H200"))
+FLAVORS = {name: Flavor(**row | {"gpu": _GPUS[row["gpu"]]}) for name, row in _TABLES["flavors"].items()}
+KNOWN_SIZES = {model: ModelSize(**row) for model, row in _TABLES["models"].items()}
+PUBLISHED_SIZE = KNOWN_SIZES["Qwen/Qwen2.5-Math-1.5B"]
 
 
 @functools.cache

@@ -14,14 +14,15 @@ from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
 STANDALONE = ("watchdog.py", "probe.py", "vllm_parser.py")  # they run where nothing of ours is installed
+_READ_IN_A_JOB = ("**/*.py", "launch/jobs/hardware.toml", "task/card.md.jinja")
 
 
 def code_zip() -> bytes:
-    """The very code that is running. Only its Python files: a folder may also hold secrets."""
+    """The very code that is running. Only the files that a Job reads: a folder may also hold secrets."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for package, root in sorted(own_packages().items()):
-            for path in sorted(root.rglob("*.py")):
+            for path in sorted(path for pattern in _READ_IN_A_JOB for path in root.glob(pattern)):
                 inside = path.relative_to(root)
                 if inside.parts[0] == "build":  # pip leaves one after installing from the folder
                     continue

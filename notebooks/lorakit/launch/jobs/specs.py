@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 import shlex
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -211,44 +212,14 @@ def requirements(recipe: Recipe) -> str:
 
 
 def accelerate_config(recipe: Recipe) -> dict[str, Any]:
-    return {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "FSDP",
-        "mixed_precision": "bf16",
-        "num_machines": 1,
-        "num_processes": recipe.ranks,
-        "use_cpu": False,
-        "fsdp_config": {
-            "fsdp_version": 2,
-            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            # A full state dict has been seen to keep only rank 0's shard of the adapter.
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
-            "fsdp_reshard_after_forward": recipe.reshard_after_forward,
-            "fsdp_cpu_ram_efficient_loading": True,
-            "fsdp_offload_params": False,
-            "fsdp_activation_checkpointing": False,
-        },
-    }
+    config = tomllib.loads(Path(__file__).with_name("accelerate.toml").read_text())
+    config["fsdp_config"]["fsdp_reshard_after_forward"] = recipe.reshard_after_forward
+    return config | {"num_processes": recipe.ranks}
 
 
 _NOT_THE_EXPERIMENT = {"max_cost_usd", "expected_step_s", "scheduling_timeout_s", "poll_s", "namespace", "bucket"}
 _NOT_THE_EXPERIMENT |= {"step_timeout_s"}
 _PUBLISHED_KERNEL = f"{ATTENTION_KERNEL}@v1"
-_ALWAYS_DIFFERENT = [
-    "TRL is the 1.14.2 release. The published runs used its pull request's branch.",
-    "The grader is this kit's. The published one parses answers unboxed: it accepts 2\\sqrt{5} for 2\\sqrt{3}, and "
-    "cannot parse 160 of the 1,460 gold answers. How far that moves the curve is unknown.",
-    "The trainer's packages are pinned. The published runs took the newest of their day.",
-    "Each replica has its own --seed, so that two cannot return the same samples.",
-    "--max-cpu-loras is four times the slots (published: 8), so that no adapter is read again after TRL deleted it.",
-    "--enable-prompt-tokens-details is on, so that real cache hits are recorded.",
-    "No NCCL fallback is configured. A recipe that would need it is refused.",
-    "The proxy is this kit's: it checks each load's policy and carries on without a failed replica.",
-    "Training starts with the first replica that is up. The published runs waited for all.",
-    "Problems are shuffled by the seed, and those too long for the context are left out.",
-    "Only the last keep_checkpoints checkpoints are kept.",
-    "A watchdog Job stops the others, and timeouts follow from the spending cap (published: 4 hours).",
-]
 
 
 def differences(recipe: Recipe) -> list[str]:
@@ -261,4 +232,5 @@ def differences(recipe: Recipe) -> list[str]:
         theirs = Recipe(**PUBLISHED[run], attention=_PUBLISHED_KERNEL).model_dump()
         return [f"{key} is {ours[key]!r} ({run}: {theirs[key]!r})." for key in ours if ours[key] != theirs[key]]
 
-    return min(map(changes, reversed(PUBLISHED)), key=len) + _ALWAYS_DIFFERENT
+    whatever_the_recipe = Path(__file__).with_name("differences.txt").read_text().splitlines()
+    return min(map(changes, reversed(PUBLISHED)), key=len) + whatever_the_recipe
