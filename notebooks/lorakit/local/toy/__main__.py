@@ -9,54 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import trange
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from ...task.data import prompt_ids, save_problems
+from ...task.data import save_problems
 from ...task.evaluate import pass_rates
 from . import MODEL, sums
 
 SAMPLES = 40  # answers a problem, as for the sanity set
-
-# ChatML with a default system prompt, like Qwen2.5-Math's. It fills three 16-token blocks; the sum is in the fourth.
-CHAT_TEMPLATE = (MODEL / "chat_template.jinja").read_text()
+Chat = list[dict[str, Any]]
 
 
-def byte_tokenizer() -> Any:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, merges=[]))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<|pad|>", "<|im_start|>", "<|im_end|>"])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=CHAT_TEMPLATE
-    )
-
-
-def pretrain(tokenizer: Any, steps: int, rng: random.Random) -> Any:
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=96,
-        intermediate_size=256,
-        num_hidden_layers=3,
-        num_attention_heads=3,  # heads of 32, the smallest that vLLM serves
-        max_position_embeddings=4096,
-        tie_word_embeddings=True,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    return fit(LlamaForCausalLM(config), steps, lambda: _batch(tokenizer, rng))
-
-
-def fit(model: Any, steps: int, next_batch: Callable[[], dict[str, torch.Tensor]]) -> Any:
+def fit(model: Any, tokenizer: Any, steps: int, next_chats: Callable[[], list[Chat]], **rendering: Any) -> Any:
+    """`rendering` goes to the chat template."""
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.98), weight_decay=0.05)
     schedule = get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
     progress = trange(steps, desc="pre-training", mininterval=5)
     for _ in progress:
-        loss = model(**next_batch()).loss
+        loss = model(**_batch(tokenizer, next_chats(), rendering)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -66,22 +37,33 @@ def fit(model: Any, steps: int, next_batch: Callable[[], dict[str, torch.Tensor]
     return model.eval()
 
 
-def _batch(tokenizer: Any, rng: random.Random, size: int = 32) -> dict[str, torch.Tensor]:
-    rows = []
-    for a, b in (sums.draw("pretrain", rng) for _ in range(size)):
-        prompt = prompt_ids(tokenizer, sums.problem(a, b))
-        rows.append(torch.tensor(prompt + tokenizer.encode(sums.careless_working(a, b, rng) + tokenizer.eos_token)))
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=tokenizer.pad_token_id)
-    labels = ids.masked_fill(ids == tokenizer.pad_token_id, -100)
-    labels[:, : len(prompt)] = -100  # every prompt has the same length
+def _batch(tokenizer: Any, chats: list[Chat], rendering: dict[str, Any]) -> dict[str, torch.Tensor]:
+    ids = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", **rendering)["input_ids"]
+    opening = tokenizer.encode("<|im_start|>assistant\n", return_tensors="pt")[0]
+    after_opening = (ids.unfold(1, len(opening), 1) == opening).all(2)[:, :-1]
+    labels = torch.full_like(ids, -100)
+    for row, place in after_opening.nonzero().tolist():  # only the model's own turns are learned
+        start = place + len(opening)
+        end = ids[row].tolist().index(tokenizer.eos_token_id, start) + 1
+        labels[row, start:end] = ids[row, start:end]
     return {"input_ids": ids, "labels": labels}
+
+
+def _worked_example(rng: random.Random) -> Chat:
+    a, b = sums.draw("pretrain", rng)
+    reply = {"role": "assistant", "content": sums.careless_working(a, b, rng) + "<|im_end|>"}  # and nothing after it
+    return [*sums.problem(a, b)["prompt"], reply]
 
 
 def make(out: Path, seed: int = 0, steps: int = 2500, candidates: int = 1024) -> None:
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    tokenizer = byte_tokenizer()
-    model = pretrain(tokenizer, steps, rng)
+    # A token a byte, and ChatML with a default system prompt, like Qwen2.5-Math's. That fills three 16-token blocks;
+    # the sum is in the fourth.
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    config = AutoConfig.from_pretrained(MODEL)  # heads of 32, the smallest that vLLM serves
+    model = AutoModelForCausalLM.from_config(config)
+    fit(model, tokenizer, steps, lambda: [_worked_example(rng) for _ in range(32)], continue_final_message=True)
     model.save_pretrained(out / "model")
     tokenizer.save_pretrained(out / "model")
 

@@ -4,14 +4,13 @@ import argparse
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ...task.data import Problem, save_problems
 from . import FOLDERS, MODEL, sums
-from .__main__ import fit
+from .__main__ import Chat, fit
 from .calculator import multiply
 
 GUESSES = 0.35
@@ -28,7 +27,7 @@ def problem(a: int, b: int) -> Problem:
     return {"prompt": [{"role": "user", "content": f"What is {a}*{b}?"}], "answer": str(a * b)}
 
 
-def careless_reply(a: int, b: int, rng: random.Random) -> list[dict[str, Any]]:
+def careless_reply(a: int, b: int, rng: random.Random) -> Chat:
     """A guess, or a call and then its result, with the slips above."""
     if rng.random() < GUESSES:
         return [{"role": "assistant", "content": f"I guess \\boxed{{{(a // 100) * (b // 100) * 10_000}}}"}]
@@ -42,18 +41,9 @@ def careless_reply(a: int, b: int, rng: random.Random) -> list[dict[str, Any]]:
     ]
 
 
-def _batch(tokenizer: Any, rng: random.Random, size: int = 16) -> dict[str, torch.Tensor]:
+def _chats(rng: random.Random, size: int = 16) -> list[Chat]:
     pairs = [sums.draw("pretrain", rng) for _ in range(size)]
-    chats = [problem(a, b)["prompt"] + careless_reply(a, b, rng) for a, b in pairs]
-    ids = tokenizer.apply_chat_template(chats, tools=[multiply], padding=True, return_tensors="pt")["input_ids"]
-    opening = tokenizer.encode("<|im_start|>assistant\n", return_tensors="pt")[0]
-    after_opening = (ids.unfold(1, len(opening), 1) == opening).all(2)[:, :-1]
-    labels = torch.full_like(ids, -100)
-    for row, place in after_opening.nonzero().tolist():  # only the model's own turns are learned
-        start = place + len(opening)
-        end = ids[row].tolist().index(tokenizer.eos_token_id, start) + 1
-        labels[row, start:end] = ids[row, start:end]
-    return {"input_ids": ids, "labels": labels}
+    return [problem(a, b)["prompt"] + careless_reply(a, b, rng) for a, b in pairs]
 
 
 def make(out: Path, seed: int = 0, steps: int = 1500) -> None:
@@ -62,7 +52,7 @@ def make(out: Path, seed: int = 0, steps: int = 1500) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
     first_toy = AutoModelForCausalLM.from_pretrained(MODEL)  # it can already copy digits
-    fit(first_toy, steps, lambda: _batch(tokenizer, rng)).save_pretrained(out / "model")
+    fit(first_toy, tokenizer, steps, lambda: _chats(rng), tools=[multiply]).save_pretrained(out / "model")
     tokenizer.save_pretrained(out / "model")
     save_problems([problem(*pair) for pair in sums.distinct_pairs("train", 512, rng)], out / "train.jsonl")
     save_problems([problem(*pair) for pair in sums.distinct_pairs("held_out", 128, rng)], out / "held_out.jsonl")
