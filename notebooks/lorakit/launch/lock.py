@@ -34,7 +34,9 @@ class Holder(NamedTuple):
 def only_user_of(out: Path) -> Iterator[None]:
     """Makes the folder if need be, and removes it again if nothing is put in it."""
     is_new = not out.exists()
-    if not is_new and not _is_ours_or_empty(out):
+    names = os.listdir(out) if out.is_dir() else []
+    is_ours_or_empty = runfolder.RUN in names or runfolder.STAGING in names or all(n.startswith(".") for n in names)
+    if not is_new and not (out.is_dir() and is_ours_or_empty):
         raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")
     out.mkdir(parents=True, exist_ok=True)
     with (out / LOCK).open("ab", buffering=0) as lock:
@@ -52,13 +54,6 @@ def only_user_of(out: Path) -> Iterator[None]:
             if is_new and os.listdir(out) == [LOCK]:
                 (out / LOCK).unlink()
                 out.rmdir()
-
-
-def _is_ours_or_empty(out: Path) -> bool:
-    if not out.is_dir():
-        return False
-    names = os.listdir(out)
-    return runfolder.RUN in names or runfolder.STAGING in names or all(name.startswith(".") for name in names)
 
 
 def holder(out: Path) -> Holder | None:

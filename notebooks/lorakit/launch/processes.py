@@ -146,9 +146,7 @@ class Processes:
 
     def log(self, name: str) -> str:
         """What the service has written since it was last started."""
-        with (self.logs / f"{name}.log").open("rb") as log:
-            log.seek(self._log_start[name])
-            return log.read().decode(errors="replace")
+        return (self.logs / f"{name}.log").read_bytes()[self._log_start[name] :].decode(errors="replace")
 
     def tail(self, name: str) -> "Tail":
         """Follows what the service writes, from its last start on."""

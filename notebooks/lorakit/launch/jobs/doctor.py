@@ -1,5 +1,6 @@
 """Rehearses a recipe on CPU Jobs: everything that its launch needs but the GPUs, for a cent or two."""
 
+import functools
 import json
 import math
 import secrets
@@ -22,7 +23,7 @@ from . import probe, shipping
 from .cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
 from .hub import TRIES, Hub, _obituary, url_of
 from .launcher import Confirm, _not_rehearsed, cautions
-from .specs import CHECKING, MOUNT, PASSED, PORT, PYTHON_IMAGE, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
+from .specs import CHECKING, MOUNT, PASSED, PORT, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
 
@@ -81,31 +82,13 @@ def _specs(launch: Launch) -> dict[str, JobSpec]:
     recipe = launch.recipe
     # Twice the modelled time, and by default three minutes at least, so that the result serves every preset.
     hold_s = math.ceil(min(max(2 * slowest_rollout_s(recipe), 18 * recipe.poll_s), LONGEST_REQUEST_S))
-    command = ["python3", "-uB", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
-    small = dict(image=PYTHON_IMAGE, flavor=WATCHDOG_FLAVOR, env=launch.receiver_env, needs_receiver_secret=True)
-    writer = launch.job(
-        "writer",
-        command=command + flags(hold_s=hold_s),
-        timeout_s=TIMEOUT_S + hold_s,
-        writes=True,
-        needs_token=True,
-        **small,
-    )
-    reader = launch.job(
-        "reader",
-        command=command + flags(host="0.0.0.0", port=PORT),
-        timeout_s=writer.scheduling_timeout_s + writer.timeout_s,
-        expose=[PORT],
-        **small,
-    )
-    rehearsal = launch.job(
-        "rehearsal",
-        image=VLLM_IMAGE,
-        flavor=WATCHDOG_FLAVOR,
-        command=rehearsal_command(launch),
-        timeout_s=REHEARSAL_TIMEOUT_S,
-        needs_token=True,
-    )
+    program = ["python3", "-uB", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
+    write, read = program + flags(hold_s=hold_s), program + flags(host="0.0.0.0", port=PORT)
+    probe_job = functools.partial(launch.job, env=launch.receiver_env, needs_receiver_secret=True)
+    writer = probe_job("writer", command=write, timeout_s=TIMEOUT_S + hold_s, writes=True, needs_token=True)
+    reader = probe_job("reader", command=read, timeout_s=writer.scheduling_timeout_s + writer.timeout_s, expose=[PORT])
+    rehearse = rehearsal_command(launch)
+    rehearsal = launch.job("rehearsal", VLLM_IMAGE, command=rehearse, timeout_s=REHEARSAL_TIMEOUT_S, needs_token=True)
     return {spec.name: spec for spec in (rehearsal, reader, writer)}
 
 

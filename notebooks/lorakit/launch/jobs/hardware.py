@@ -116,7 +116,14 @@ def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
             refusals.append(f"{key}={name} {reason}. {_advice(key, FLAVORS[name].gpus, fitting)}")
     if refusals:
         raise InputError("\n".join(refusals))
-    _check_gpu_counts(recipe)
+    if recipe.ranks != (gpus := FLAVORS[recipe.trainer_flavor].gpus):
+        raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
+    spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
+    if (gpus := FLAVORS[recipe.replica_flavor].gpus) > 1 and not spread:
+        raise InputError(
+            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
+            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
+        )
 
 
 def unchecked(recipe: Recipe) -> list[str]:
@@ -170,14 +177,3 @@ def _advice(key: str, gpus: int, fitting: list[str]) -> str:
         setting = "ranks" if key == "trainer_flavor" else "vllm_args=--tensor-parallel-size"
         settings += f" --set {setting}={count}"
     return f"This would fit: {settings}"
-
-
-def _check_gpu_counts(recipe: Recipe) -> None:
-    if recipe.ranks != (gpus := FLAVORS[recipe.trainer_flavor].gpus):
-        raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
-    spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
-    if (gpus := FLAVORS[recipe.replica_flavor].gpus) > 1 and not spread:
-        raise InputError(
-            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
-            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
-        )

@@ -116,12 +116,12 @@ class Launch:
         is_folder = Path(self.recipe.model_source).is_absolute()
         return f"{MOUNT}/{self.run_path}/{runfolder.MODEL}" if is_folder else self.recipe.model
 
-    def job(self, name: str, **settings: Any) -> JobSpec:
+    def job(self, name: str, image: str = PYTHON_IMAGE, flavor: str = WATCHDOG_FLAVOR, **settings: Any) -> JobSpec:
         labels = {KIT_LABEL: "1", RUN_LABEL: self.run, LAUNCH_LABEL: self.id, JOB_LABEL: name}
         # The service's own deadline backs up the watchdog's, so it comes a little later.
         deadline = self.recipe.scheduling_timeout_s + math.ceil(6 * self.recipe.poll_s)
         shared: dict[str, Any] = {"scheduling_timeout_s": deadline, "bucket": self.bucket}
-        return JobSpec(name=name, labels=labels | {"name": f"{self.run}-{name}"}, **shared | settings)
+        return JobSpec(name, image, flavor, labels=labels | {"name": f"{self.run}-{name}"}, **shared | settings)
 
 
 def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
@@ -129,21 +129,15 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
     recipe, code, out = launch.recipe, f"{MOUNT}/{launch.code_path}", f"{MOUNT}/{launch.run_path}"
     who = flags(namespace=launch.namespace, launch=launch.id)
     limits = flags(poll_s=recipe.poll_s, scheduling_timeout_s=recipe.scheduling_timeout_s, timeout_s=cost.timeout_s)
-    watchdog = launch.job(
-        "watchdog",
-        image=PYTHON_IMAGE,
-        flavor=WATCHDOG_FLAVOR,
-        command=["python3", "-uP", f"{code}/watchdog.py", *who, *limits],
-        timeout_s=cost.watchdog_timeout_s,
-        needs_token=True,
-    )
+    watch = ["python3", "-uP", f"{code}/watchdog.py", *who, *limits]
+    watchdog = launch.job("watchdog", command=watch, timeout_s=cost.watchdog_timeout_s, needs_token=True)
     direct = recipe.transport == "direct"
-    on_gpu = {"image": VLLM_IMAGE, "timeout_s": cost.timeout_s, "needs_receiver_secret": direct}
+    on_gpu: dict[str, Any] = {"image": VLLM_IMAGE, "timeout_s": cost.timeout_s, "needs_receiver_secret": direct}
     replicas = [
         launch.job(
             f"replica-{index}",
             flavor=recipe.replica_flavor,
-            command=_with_receiver(launch, _replica_command(launch, index)),
+            command=_replica_command(launch, index),
             env=VLLM_ENV,
             expose=[PORT],
             needs_token=True,  # for a private or gated model, and for the Hub's rate limits
@@ -179,21 +173,18 @@ def rehearsal_command(launch: Launch) -> list[str]:
         _UNPACK.format(code=code),
         f"echo {PASSED!r}code: unpacked from the bucket",
         f"echo {CHECKING}giving the flags of a replica to vLLM",
-        shlex.join(_with_receiver(launch, ["python3", f"{code}/vllm_parser.py", *_replica_command(launch, 0)])),
+        shlex.join(_replica_command(launch, 0, "python3", f"{code}/vllm_parser.py")),
         f"echo {CHECKING}installing the pinned packages",
         _ADD_PINS.format(code=code),
         _become("rehearsal", flags(out=f"{MOUNT}/{launch.run_path}")),
     )
 
 
-def _replica_command(launch: Launch, index: int) -> list[str]:
-    return vllm_serve(launch.recipe, index, launch.model, host="0.0.0.0", port=PORT)
-
-
-def _with_receiver(launch: Launch, command: list[str]) -> list[str]:
-    """From a local copy. With the mount on the import path, a hiccup there could break any import."""
+def _replica_command(launch: Launch, index: int, *given_to: str) -> list[str]:
+    command = [*given_to, *vllm_serve(launch.recipe, index, launch.model, host="0.0.0.0", port=PORT)]
     if launch.recipe.transport != "direct":
         return command
+    # The receiver runs from a local copy. With the mount on the import path, a hiccup there could break any import.
     copy = f'export PYTHONPATH="$(mktemp -d)" && cp {MOUNT}/{launch.receiver_path}/receiver.py "$PYTHONPATH"'
     return [*_in_order(copy, 'exec "$@"'), "bash", *command]
 
