@@ -212,7 +212,7 @@ def _answer_for_the_drivers():
     cuda.is_current_stream_capturing = lambda: False
     torch.backends.mps.is_available = torch.backends.mps.is_built = functools.wraps(len)(lambda: _kind() == "mps")
     torch.mps.recommended_max_memory = lambda: properties().total_memory
-    torch.mps.empty_cache = lambda: None
+    torch.mps.empty_cache = torch.accelerator.empty_cache = lambda: None
 
 
 def _sign_on_first_use(log):
