@@ -14,7 +14,7 @@ from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
 STANDALONE = ("watchdog.py", "probe.py", "vllm_parser.py")  # they run where nothing of ours is installed
-_READ_IN_A_JOB = ("**/*.py", "launch/jobs/hardware.toml", "task/card.md.jinja")
+_READ_IN_A_JOB = ("**/*.py", "presets.toml", "trl_fields.toml", "launch/jobs/hardware.toml", "task/card.md.jinja")
 
 
 def code_zip() -> bytes:
