@@ -18,4 +18,4 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if argv in (["--version"], ["--help"], ["-h"]) else 2
     if __package__ != "lorasync":
         print(f"This command uses the installed kit, with its own sync and proxy, not {__package__}.", file=sys.stderr)
-    return import_module(f"{_KIT}._cli").main(argv)
+    return import_module(f"{_KIT}.launch.commands")._main(argv)

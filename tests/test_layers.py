@@ -11,7 +11,7 @@ from support import ROOT
 
 LIB, KIT = ROOT / "lib", ROOT / "notebooks/lorakit"
 BASE = {"errors", "imports", "notes", "presets", "recipe", "runfolder", "trl_fields"}
-BASE |= {file.stem for file in KIT.glob("_*.py")} - {"_cli"}
+BASE |= {file.stem for file in KIT.glob("_*.py")}
 ALLOWED = {
     LIB / "sync": set(),
     LIB / "proxy": {"sync"},

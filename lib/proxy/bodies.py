@@ -110,11 +110,7 @@ def _generate(body: bytes) -> Rollout:
     return Rollout(request.model, request.token_ids, request.cache_salt)
 
 
-ROLLOUT_ROUTES = {
-    "/v1/completions": _completion,
-    "/v1/chat/completions": _chat,
-    "/inference/v1/generate": _generate,
-}
+ROLLOUT_ROUTES = {"/v1/completions": _completion, "/v1/chat/completions": _chat, "/inference/v1/generate": _generate}
 
 
 def usage(reply: bytes) -> Usage:

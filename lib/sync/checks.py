@@ -125,10 +125,8 @@ def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) ->
         yield f"shares --seed {seed} with {', '.join(twins)}, so they can return identical samples"
     slots, kept = info.get("lora_config", "max_loras"), info.get("lora_config", "max_cpu_loras")
     if kept is not None and kept <= slots:
-        yield (
-            f"keeps only {slots} adapters in memory, and dies if it must read one again that TRL "
-            f"has deleted. Start it with --max-cpu-loras {4 * slots}"
-        )
+        cure = f"Start it with --max-cpu-loras {4 * slots}"
+        yield f"keeps only {slots} adapters in memory, and dies if it must read one again that TRL has deleted. {cure}"
     if not info.can_overlap:
         yield f"runs vLLM {info.version}; before 0.27.1, overlap falls back to pause"
 

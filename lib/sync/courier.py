@@ -122,10 +122,8 @@ class Courier:
         """Raises Misconfigured unless the replica has a receiver that accepts our secret."""
         reply = await self._call("DELETE", ROUTE)  # of nothing. A gateway that blocks it would let the disk fill
         if reply.no_such_route:
-            raise Misconfigured(
-                f"has no receiver. Start it with --middleware {MIDDLEWARE}, with a copy of {RECEIVER_FILE} "
-                f"on its PYTHONPATH and {SECRET_ENV} set"
-            )
+            needs = f"a copy of {RECEIVER_FILE} on its PYTHONPATH and {SECRET_ENV} set"
+            raise Misconfigured(f"has no receiver. Start it with --middleware {MIDDLEWARE}, with {needs}")
         if reply.status == 403 and reply.error and SECRET_ENV in reply.error:
             raise Misconfigured(f"refuses deliveries: {reply}")
         self._note_held(reply)

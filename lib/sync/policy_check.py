@@ -88,10 +88,9 @@ class Inspector(PolicyCheck):
         newest_gaps = {found.gap for found in next(probed, {}).values()}
         self._inert_versions = self._inert_versions + 1 if newest_gaps == {0} else 0
         if self._inert_versions == INERT_VERSIONS_BEFORE_WARNING:
-            warning = (
-                f"{self._inert_versions} versions in a row answer exactly as the base model on every replica: "
-                "either no reward has varied yet, or the adapter's tensor names do not match the served model"
-            )
+            causes = "either no reward has varied yet, or the adapter's tensor names do not match the served model"
+            fact = f"{self._inert_versions} versions in a row answer exactly as the base model on every replica"
+            warning = f"{fact}: {causes}"
             self._fleet.event("warning", warning=warning)
 
     async def _hear_the_others(self, version: Version, replica: Replica) -> None:

@@ -153,9 +153,7 @@ class Recipe(BaseModel):
         if any(part in name for name in self.target_modules for part in ("lm_head", "embed_tokens")):
             raise ValueError(f"target_modules: TRL does not sync an adapter on the head or the embeddings. {NCCL}.")
         if self.data_parallel_size > 1 or any(map(_DATA_PARALLEL_FLAG.match, self.vllm_args)):
-            raise ValueError(
-                f"With data parallelism a load reaches only one of a server's engines. {NCCL}. Raise replicas instead."
-            )
+            raise ValueError(f"With data parallelism a load reaches only one engine. {NCCL}. Raise replicas instead.")
         return self
 
     @model_validator(mode="after")
@@ -210,10 +208,8 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _suits_its_backend(self) -> Self:
         if self.backend == "jobs" and (self.engine != "vllm" or self.replica_urls):
-            raise ValueError(
-                "backend=jobs starts its own vLLM replicas: it needs engine=vllm and no replica_urls. "
-                "To train on this machine, set backend=local."
-            )
+            cause = "backend=jobs starts its own vLLM replicas: it needs engine=vllm and no replica_urls."
+            raise ValueError(f"{cause} To train on this machine, set backend=local.")
         if self.bucket_lag_s and (self.backend == "jobs" or self.replica_urls):
             raise ValueError("bucket_lag_s delays only replicas that are started on this machine.")
         if self.backend == "jobs" and self.trackio == "local":
@@ -377,10 +373,8 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
     for key, value in values.items():
         texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
         if any(map(LATEX_READ_AS_AN_ESCAPE.search, texts)):
-            raise InputError(
-                f"{path}: between double quotes, TOML reads a backslash in {key} as the start of a control "
-                "character. Use single quotes, as in '\\boxed{}', or double each backslash."
-            )
+            cause = f"between double quotes, TOML reads a backslash in {key} as the start of a control character"
+            raise InputError(f"{path}: {cause}. Use single quotes, as in '\\boxed{{}}', or double each backslash.")
     for key in values["trl"] if isinstance(values.get("trl"), dict) else []:
         if key == "preset" or (key in Recipe.model_fields and key not in trl_fields.OWNED):
             raise InputError(f"{path}: {key} stands below [trl], so TOML puts it in that table. Move it above.")

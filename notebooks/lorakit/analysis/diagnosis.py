@@ -155,10 +155,8 @@ def _why_starved(seen: Evidence, evidence: list[str], missing: list[str]) -> tup
     evidence.append(f"Training has {seen.in_flight:.0f} requests in flight, of {seen.in_flight_cap:.0f} allowed.")
     if seen.in_flight < AT_THE_CAP * seen.in_flight_cap:
         return "waiting for rollouts", _shorter_wait(seen)
-    return "capped by requests in flight", (
-        f"set in_flight={2 * round(seen.in_flight_cap)}. If tokens a second do not rise with it, the replicas are out "
-        "of compute: add one."
-    )
+    otherwise = "If tokens a second do not rise with it, the replicas are out of compute: add one."
+    return "capped by requests in flight", f"set in_flight={2 * round(seen.in_flight_cap)}. {otherwise}"
 
 
 def _shorter_wait(seen: Evidence) -> str:

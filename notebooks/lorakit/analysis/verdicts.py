@@ -70,9 +70,8 @@ def _reward(run: Run, equal: Finding) -> Verdict | None:
         first, last = _ends(values.dropna())
         reasons.append(f"`{name.removeprefix('rewards/')}` went from {first:.3f} to {last:.3f}, unweighted.")
     first, last = _ends(run.series("reward"))
-    return Verdict(
-        "Reward", f"{first:.3f} to {last:.3f}", [*reasons, equal.reason] if equal.verdict == "no" else reasons
-    )
+    reasons += [equal.reason] if equal.verdict == "no" else []
+    return Verdict("Reward", f"{first:.3f} to {last:.3f}", reasons)
 
 
 def _cut_off(run: Run) -> Verdict | None:
@@ -81,13 +80,10 @@ def _cut_off(run: Run) -> Verdict | None:
     if shares.empty or (late < _SOME_CUT_OFF and early <= _MANY_CUT_OFF):
         return None
     limit = f"max_tokens={run.recipe['max_tokens']}" if "max_tokens" in run.recipe else "max_tokens"
-    reason = (
-        f"{late:.0%} of the latest replies stopped at {limit}, perhaps short of their answer, and {early:.0%} early on."
-    )
+    shown = f"{late:.0%} of the latest replies stopped at {limit}, perhaps short of their answer"
     advice = "raise max_tokens, and context with it, unless you want the model to learn to be brief."
-    return Verdict(
-        "Replies cut off", f"{late:.0%} at {limit}", [reason], "bad" if late > _MANY_CUT_OFF else "plain", advice
-    )
+    tone: Tone = "bad" if late > _MANY_CUT_OFF else "plain"
+    return Verdict("Replies cut off", f"{late:.0%} at {limit}", [f"{shown}, and {early:.0%} early on."], tone, advice)
 
 
 def _held_out_scores(run: Run) -> pd.DataFrame:
@@ -101,9 +97,8 @@ def _held_out(run: Run) -> Verdict | None:
         return None
 
     def told(row: pd.Series) -> str:
-        return (
-            f"{row.reward:.3f}" + (f" ± {row.reward_se:.3f}" if row.reward_se >= 0 else "") + f" at step {row.step:.0f}"
-        )
+        error = f" ± {row.reward_se:.3f}" if row.reward_se >= 0 else ""
+        return f"{row.reward:.3f}{error} at step {row.step:.0f}"
 
     first, last, best = scores.iloc[0], scores.iloc[-1], scores.loc[scores.reward.idxmax()]
     if len(scores) == 1:
@@ -130,6 +125,5 @@ def _mishaps(run: Run) -> Iterator[Verdict]:
         yield Verdict("Grader failures", f"{failures:,.0f}", ["Each of these replies scored 0, right or wrong."])
     endings = {why: run.series(f"rollout/ended_by_{ending}_total").sum() for ending, why in BROKEN_OFF.items()}
     if reasons := [f"{count:,.0f} ended because {why}." for why, count in endings.items() if count]:
-        yield Verdict(
-            "Broken-off rollouts", f"{sum(endings.values()):,.0f}", reasons, next="read them in rollouts.jsonl."
-        )
+        total = sum(endings.values())
+        yield Verdict("Broken-off rollouts", f"{total:,.0f}", reasons, next="read them in rollouts.jsonl.")

@@ -12,20 +12,6 @@ from .scoring import evaluate_run, filter_problems, try_in_this_process
 
 vars(task).update(filter_problems=filter_problems, try_in_this_process=try_in_this_process)  # as in release 0.2
 
-__all__ = [
-    "Recipe",
-    "describe",
-    "doctor",
-    "download",
-    "evaluate_run",
-    "filter_problems",
-    "load_recipe",
-    "logs",
-    "plan",
-    "replicas",
-    "run",
-    "start",
-    "status",
-    "stop",
-    "try_recipe",
-]
+__all__ = ["Recipe", "describe", "load_recipe", "plan"]
+__all__ += ["doctor", "download", "logs", "replicas", "run", "start", "status", "stop"]
+__all__ += ["evaluate_run", "filter_problems", "try_recipe"]  # these sample in this process

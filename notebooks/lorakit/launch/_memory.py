@@ -52,10 +52,9 @@ def check_room(recipe: Recipe, card: Card) -> str | None:
     if not (needed := shares(recipe, card)):
         return None
     if needed.least_gb > card.gb:
-        raise InputError(
-            f"The weights of {recipe.model} take {needed.least_gb:.0f} GB in the trainer and the replicas, and "
-            f"{card.name} has {card.gb:.0f}. Choose a smaller model, fewer replicas, or a preset for Jobs."
-        )
+        cause = f"The weights of {recipe.model} take {needed.least_gb:.0f} GB in the trainer and the replicas"
+        cure = "Choose a smaller model, fewer replicas, or a preset for Jobs."
+        raise InputError(f"{cause}, and {card.name} has {card.gb:.0f}. {cure}")
     verdict = f"Memory: up to {needed.most_gb:.1f} of the {card.gb:.0f} GB of {card.name} (modelled)."
     if round(needed.most_gb - card.gb, 1) > 0:
         return f"Warning: {verdict} If it runs out, set gradient_checkpointing=true, or lower micro_batch or context."

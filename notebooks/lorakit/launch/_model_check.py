@@ -26,9 +26,8 @@ def checked_tokenizer(recipe: Recipe) -> tuple[Any, tuple[int, ...]]:
     except (OSError, ValueError) as error:
         with contextlib.suppress(OSError):
             if find_adapter_config_file(recipe.model) or Path(recipe.model, runfolder.FINAL).is_dir():
-                raise InputError(
-                    f"model={recipe.model} is an adapter. Give it as init_adapter, with its base model as model."
-                ) from None
+                cure = "Give it as init_adapter, with its base model as model."
+                raise InputError(f"model={recipe.model} is an adapter. {cure}") from None
         raise InputError(f"model={recipe.model} is neither a model folder nor a Hub model in reach: {error}") from error
     if not tokenizer.chat_template:
         raise InputError(f"model={recipe.model} has no chat template, which TRL's rollout worker needs.")
@@ -64,7 +63,5 @@ def _check_target_modules(recipe: Recipe) -> None:
     kinds = sorted({layer.rpartition(".")[2] for layer in layers})
     for name in recipe.target_modules:
         if not any(f".{layer}".endswith(f".{name}") for layer in layers):
-            raise InputError(
-                f"target_modules: {recipe.model} has no linear layer {name!r}.{suggestion(name, kinds)} "
-                f"It has {', '.join(kinds)}."
-            )
+            cause = f"{recipe.model} has no linear layer {name!r}."
+            raise InputError(f"target_modules: {cause}{suggestion(name, kinds)} It has {', '.join(kinds)}.")

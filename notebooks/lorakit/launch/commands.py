@@ -1,13 +1,15 @@
 """The launcher's commands: their arguments, and what they print."""
 
 import argparse
+import gc
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from .. import __version__, runfolder
-from ..errors import _printable
+from ..errors import InputError, RunError, Stopped, _printable
 from ..presets import PRESETS
 from ..recipe import Recipe, parse_setting, resolve
 from . import api, planning
@@ -59,9 +61,7 @@ def parser() -> argparse.ArgumentParser:
     logs.add_argument("--follow", action="store_true", help="keep printing until the Job ends")
     download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
     download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
-    report.add_argument(
-        "source", type=Path, nargs="+", metavar="DIR", help="a run, a folder of runs, trainer_state.json or a CSV"
-    )
+    report.add_argument("source", type=Path, nargs="+", metavar="DIR", help="runs, a trainer_state.json or a CSV")
     report.add_argument("--out", type=Path, metavar="DIR", help="where the report goes (default: report/ in the run)")
     report.add_argument("--run", dest="name", metavar="NAME", help="which run, if a CSV file holds several")
     report.add_argument("--published-task", action="store_true", help="a bare log is of the published recipe's task")
@@ -75,6 +75,27 @@ def parser() -> argparse.ArgumentParser:
     sift.add_argument("--low", type=float, default=0.2, help="the lowest pass rate kept (default: %(default)s)")
     sift.add_argument("--high", type=float, default=0.8, help="the highest (default: %(default)s)")
     return top
+
+
+def _main(argv: list[str]) -> int:
+    """Where `lorasync.cli` hands over. Returns the exit code."""
+    gc.set_threshold(100_000)  # at the usual 700, collecting takes a third of the time to import transformers
+    args = parser().parse_args(argv)
+    # Not SIGHUP: a closed terminal leaves a run on Jobs going, and the reaper ends one on this machine.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, signal.default_int_handler)
+    try:
+        args.command(args)
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        return 130
+    except (InputError, RunError, OSError) as error:
+        print(_printable(f"error: {error}"), file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
 
 
 def _say(text: str) -> None:

@@ -89,8 +89,6 @@ def find_vllm(recipe: Recipe) -> Vllm:
     try:
         found = subprocess.run([python, "-P", "-c", _ASK], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
-        raise InputError(
-            f"engine=vllm, but {python} has no vLLM. Install the [gpu] extra, or set {VLLM_PYTHON_ENV} to the Python "
-            "of an environment that has it."
-        ) from None
+        cure = f"Install the [gpu] extra, or set {VLLM_PYTHON_ENV} to the Python of an environment that has it."
+        raise InputError(f"engine=vllm, but {python} has no vLLM. {cure}") from None
     return Vllm(python, cpu_build=found.stdout.strip() == "None")

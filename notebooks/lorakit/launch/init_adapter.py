@@ -65,7 +65,5 @@ def _check_layers(weights: Path, recipe: Recipe) -> None:
         found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
     for name in sorted(wanted | found):
         if found.get(name) != wanted.get(name):
-            raise InputError(
-                f"for {name} it has {found.get(name, 'nothing')}, where model and target_modules call for "
-                f"{wanted.get(name, 'nothing')}."
-            )
+            has, needs = found.get(name, "nothing"), wanted.get(name, "nothing")
+            raise InputError(f"for {name} it has {has}, where model and target_modules call for {needs}.")

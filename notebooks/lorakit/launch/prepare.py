@@ -39,9 +39,7 @@ def check_same_recipe(stored: dict[str, Any], recipe: Recipe, where: object) -> 
     if changes := [f"  {key}: was {old[key]!r}, now {new[key]!r}" for key in new if old[key] != new[key]]:
         raise InputError("\n".join([f"{where} holds a run with another recipe:", *changes, "Choose another --out."]))
     if recipe.steps != before.steps and depends_on_steps(recipe.trl):
-        raise InputError(
-            f"The learning rate of {where} follows a schedule made for {before.steps} steps. {_START_ANEW}"
-        )
+        raise InputError(f"The learning rate of {where} has a schedule made for {before.steps} steps. {_START_ANEW}")
 
 
 def _has_trained(out: Path) -> bool:
@@ -94,10 +92,8 @@ def check_same_inputs(stored: dict[str, Any], new: dict[str, Any], where: object
             file = new["recipe"].get(key, key)
             if key == "reward":
                 file = Recipe(**new["recipe"]).rewards[0].rpartition(":")[0]
-            raise InputError(
-                f"{file} has changed since {where} was trained on it. To train on the new file, choose another --out; "
-                "to go on with that run, undo the change."
-            )
+            cure = "To train on the new file, choose another --out; to go on with that run, undo the change."
+            raise InputError(f"{file} has changed since {where} was trained on it. {cure}")
 
 
 def check_same_run(recipe: Recipe, out: Path) -> None:

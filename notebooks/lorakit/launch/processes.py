@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from .._packages import uninstalled_roots
 from .._stalls import STACKS_ENV
 from ..errors import ending
+from ..imports import _uninstalled_roots
 from .services import Service
 
 LOG_LINES_SHOWN = 30
@@ -162,6 +162,6 @@ def child_environment() -> dict[str, str]:
     env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
     env.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's usage ping would be a toy run's only use of the network
     env.pop("MPLBACKEND", None)  # a notebook's, which another environment may not have
-    if roots := uninstalled_roots():
+    if roots := _uninstalled_roots():
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, env.get("PYTHONPATH")]))
     return env

@@ -23,14 +23,9 @@ from .services import module
 
 PROBLEMS_TRIED = 4
 FILES_LISTED = 20
-_BROKEN_OFF = [
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": {"name": "?", "arguments": {}}}],
-    },
-    {"role": "tool", "name": "?", "content": "TypeError"},
-]
+_CALL = {"type": "function", "function": {"name": "?", "arguments": {}}}
+_FAILURE = {"role": "tool", "name": "?", "content": "TypeError"}
+_BROKEN_OFF = [{"role": "assistant", "content": "", "tool_calls": [_CALL]}, _FAILURE]
 
 
 class RewardTrial:
@@ -86,10 +81,9 @@ class RewardTrial:
             return json.loads(file.read_text())
 
     def _run(self, command: list[str], directory: Path | None) -> None:
-        name, quiet = ", ".join(self._recipe.own_code or self._recipe.rewards), subprocess.DEVNULL
-        child = subprocess.Popen(
-            command, cwd=directory, env=child_environment(), stdin=quiet, stdout=quiet, stderr=quiet
-        )
+        name = ", ".join(self._recipe.own_code or self._recipe.rewards)
+        quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        child = subprocess.Popen(command, cwd=directory, env=child_environment(), **quiet)
         try:
             try:
                 child.wait(SLOW_S)

@@ -44,10 +44,8 @@ def load_task(recipe: Recipe, say: Say = print) -> Task:
             kept = fitting(kept, found["tools"])
             fitting([{"prompt": prompt} for prompt in found["prompts"]], found["tools"])
     if recipe.sampling:
-        say(
-            f"Warning: with trl.{', trl.'.join(recipe.sampling)}, replicas report other probabilities than the trainer "
-            "computes. That biases `ratio` and `kl`, and the update a little."
-        )
+        effect = "replicas report other probabilities than the trainer computes. That biases `ratio` and `kl`"
+        say(f"Warning: with trl.{', trl.'.join(recipe.sampling)}, {effect}, and the update a little.")
     if "boxed" in recipe.rewards:
         _check_answers(kept, tokenizer, say, recipe)
     say(f"{len(kept):,} problems; {len(problems) - len(kept):,} left out as too long for the context.")
@@ -72,10 +70,8 @@ def load_held_out(recipe: Recipe, training: list[Problem], say: Say = print) -> 
     questions = (_question(problem, bool(recipe.environment)) for problem in task.problems)
     shared = [question for question in questions if question in trained_on]
     if shared:
-        say(
-            f"Warning: {len(shared):,} of the {len(task.problems):,} held-out problems are in the training set too, "
-            f"so the score will flatter the adapter. One is {shared[0][:80]!r}."
-        )
+        cause = f"{len(shared):,} of the {len(task.problems):,} held-out problems are in the training set too"
+        say(f"Warning: {cause}, so the score will flatter the adapter. One is {shared[0][:80]!r}.")
     return task, len(shared)
 
 

@@ -42,7 +42,7 @@ def model_card(out: Path, step: int) -> str:
     scores = {row["step"]: row for row in runfolder.read_rows(out / runfolder.EVAL)}
     template = jinja2.Template(_CARD, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return template.render(
-        {"run": run, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps, "cells": _cells},
+        {"run": run, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps},
         on_the_hub=on_the_hub,
         base=recipe.model if on_the_hub else "BASE_MODEL",
         rewards=recipe.rewards or [recipe.environment],
@@ -63,12 +63,6 @@ def _messages(out: Path, recipe: Recipe) -> list[dict[str, Any]]:
     shared = [message for message in opening if all(message in prompt for prompt in prompts)]
     suffix = ASK_FOR_BOX if question["content"].endswith(ASK_FOR_BOX) else ""
     return [*shared, {"role": "user", "content": "QUESTION" + (recipe.prompt_suffix or suffix)}]
-
-
-def _cells(row: dict[str, Any]) -> str:
-    error = "" if row["reward_se"] is None else f"{row['reward_se']:.3f}"
-    solved = row[f"pass@{row['samples']}"]
-    return f"{row['reward']:.3f} | {error} | {solved:.3f} | {row['length']:.0f} | {row['cut_off']:.0%}"
 
 
 def _as_toml(value: Any) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import runfolder
-from .._packages import own_packages
 from ..errors import InputError
+from ..imports import _own_packages
 from ..recipe import Recipe
 
 MOST_BYTES = 20_000_000
@@ -63,10 +63,9 @@ def files_to_ship(recipe: Recipe) -> dict[str, Path]:
             size += 0 if name in files else file.stat().st_size
             files[name] = file
             if size > MOST_BYTES or len(files) > MOST_FILES:
-                raise InputError(
-                    f"With {file}, the files that {main.name} imports or names pass the limit of {MOST_FILES:,} files "
-                    f"and {MOST_BYTES // 10**6} MB. Put large data in a column of the data set, or in a package."
-                )
+                limit = f"{MOST_FILES:,} files and {MOST_BYTES // 10**6} MB"
+                cause = f"With {file}, the files that {main.name} imports or names pass the limit of {limit}."
+                raise InputError(f"{cause} Put large data in a column of the data set, or in a package.")
     is_one_reward = len(files) == 1 and set(recipe.own_code) <= set(recipe.rewards)
     return {runfolder.REWARD: files.popitem()[1]} if is_one_reward else files
 
@@ -79,7 +78,7 @@ def imported_by(file: Path) -> set[str]:
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module)
-    ours = {package.partition(".")[0] for package in own_packages()}
+    ours = {package.partition(".")[0] for package in _own_packages()}
     return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - ours
 
 

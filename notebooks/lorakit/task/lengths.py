@@ -40,10 +40,8 @@ def that_fit(
             lengths += [_length(one, tokenizer, number, options) for number, one in enumerate(batch, start + 1)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
     if not kept:
-        raise InputError(
-            f"No prompt fits: the shortest has {min(lengths)} tokens, and max_tokens={max_tokens} more must fit in "
-            f"context={context}. Raise context or lower max_tokens."
-        )
+        cause = f"the shortest has {min(lengths)} tokens, and max_tokens={max_tokens} more must fit in {context=}"
+        raise InputError(f"No prompt fits: {cause}. Raise context or lower max_tokens.")
     return kept
 
 

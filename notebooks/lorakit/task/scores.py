@@ -101,7 +101,5 @@ def _each_reward(tries: Sequence[Try]) -> dict[str, float]:
 def describe(row: dict[str, Any]) -> str:
     error = "" if row["reward_se"] is None else f" ± {row['reward_se']:.3f}"
     most = f"pass@{row['samples']}"
-    return (
-        f"reward {row['reward']:.3f}{error}  {most} {row[most]:.3f}  "
-        f"{row['length']:.0f} tokens, {row['cut_off']:.0%} cut off"
-    )
+    replies = f"{row['length']:.0f} tokens, {row['cut_off']:.0%} cut off"
+    return f"reward {row['reward']:.3f}{error}  {most} {row[most]:.3f}  {replies}"

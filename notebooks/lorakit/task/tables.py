@@ -108,10 +108,8 @@ def _json(path: Path) -> Rows:
         except RecursionError:
             raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply to read.") from None
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg}). "
-                "The file must hold one JSON object a line, or one list of objects."
-            ) from None
+            cause = f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg})."
+            raise InputError(f"{cause} The file must hold one JSON object a line, or one list of objects.") from None
 
     content = read_text(path)
     if re.match(r"\s*\[\s*\{", content):
@@ -153,9 +151,8 @@ def find_header(path: Path, lines: list[str], known: Collection[str], hint: str 
 
     if not any(map(known_names, candidates)):
         top = next((line.strip()[:200] for line in lines if line.strip()), "")
-        raise InputError(
-            f"{path}: no header names a column called {' or '.join(known)}. The file starts with {top!r}.{hint}"
-        )
+        wanted = " or ".join(known)
+        raise InputError(f"{path}: no header names a column called {wanted}. The file starts with {top!r}.{hint}")
     header = max(candidates, key=lambda header: (known_names(header), sum(map(bool, header.names))))
     while not header.names[-1]:
         header.names.pop()

@@ -48,10 +48,8 @@ def tools(trial: dict[str, Any]) -> dict[str, Any]:
         try:
             schema = get_json_schema(tool)
         except Exception as error:
-            raise RewardError(
-                f"The tool {getattr(tool, '__name__', tool)!r} must be a function with type hints, and a docstring "
-                f"that has each argument under `Args:`. {error}"
-            ) from None
+            rule = "must be a function with type hints, and a docstring that has each argument under `Args:`"
+            raise RewardError(f"The tool {getattr(tool, '__name__', tool)!r} {rule}. {error}") from None
         if schemas.setdefault(tool.__name__, schema) is not schema:
             raise RewardError(f"Two tools are named {tool.__name__}.")
     return {"tools": list(schemas.values()), "prompts": prompts}

@@ -41,10 +41,8 @@ def _taken_by(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str
     parameters = inspect.signature(function).parameters.values()
     by_name = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     if missing := [each.name for each in by_name if each.default is each.empty and each.name not in columns]:
-        raise TypeError(
-            f"it wants {', '.join(missing)}, and a reward here is given {', '.join(columns)}. "
-            "Rename or remove that argument, or add such a column to the data set."
-        )
+        cause = f"it wants {', '.join(missing)}, and a reward here is given {', '.join(columns)}."
+        raise TypeError(f"{cause} Rename or remove that argument, or add such a column to the data set.")
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
     return columns if takes_all else {each.name: columns[each.name] for each in by_name if each.name in columns}
 
@@ -92,9 +90,8 @@ def total(values: Sequence[float | None], weights: Iterable[float] = itertools.r
 
 
 def as_numbers(values: Any, count: int, strict: bool = False) -> list[float | None]:
-    wrong = ValueError(
-        f"it must return one number for each of {count} completions, finite or None, and not {values!r:.200}"
-    )
+    wanted = f"one number for each of {count} completions, finite or None"
+    wrong = ValueError(f"it must return {wanted}, and not {values!r:.200}")
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, list | tuple) or len(listed) != count:
         raise wrong

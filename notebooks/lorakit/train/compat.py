@@ -88,9 +88,8 @@ def save_adapter(trainer: Any, folder: str) -> None:
 def plain_responses(tokenizer: Any, stops: Collection[int] = ()) -> Any:
     """Tell TRL that a reply is all text. It knows few chat templates, and neither Qwen2.5-Math's nor the toy's."""
     turn = [{"role": "user", "content": "?"}]
-    closed, opened = (
-        tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=g) for g in (False, True)
-    )
+    closed = tokenizer.apply_chat_template(turn, tokenize=False)
+    opened = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
     endings = [tokenizer.eos_token, *(tokenizer.decode([token]) for token in stops)]
     tokenizer.response_template = {
         "defaults": {"role": "assistant"},

@@ -57,7 +57,5 @@ def _likely_cause(rows: list[dict[str, Any]], max_tokens: int) -> str:
         return "The reward returns None for every reply."
     if cut_off and mean(cut_off) > 0.5:
         return f"{mean(cut_off):.0%} of the replies are cut off at max_tokens={max_tokens}: raise it."
-    return (
-        f"The mean reward is {mean(rewards):.3g}. The problems may all be too hard or too easy, or the reward may "
-        "not read the replies as you meant: see rollouts.jsonl."
-    )
+    causes = "The problems may all be too hard or too easy, or the reward may not read the replies as you meant"
+    return f"The mean reward is {mean(rewards):.3g}. {causes}: see rollouts.jsonl."

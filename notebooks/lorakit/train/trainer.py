@@ -25,9 +25,8 @@ from ..task.evaluator import Evaluator, snapshot_folder
 from ..task.layers import text_model_name
 from ..task.user_reward import reward_of
 from . import compat, recording
-from ._shared_prompts import share_prompts
 from .config import grpo_config
-from .fast_step import skip_zero_advantages, speed_up
+from .fast_step import _share_prompts, skip_zero_advantages, speed_up
 from .guards import FiniteWeights, NoSignal
 from .pacing import Allowance
 from .replica_kl import ReplicaKl
@@ -40,9 +39,8 @@ log = logging.getLogger(__name__)
 
 def lora_config(recipe: Recipe, exclude: str | None = None) -> LoraConfig:
     targets = "all-linear" if recipe.target_modules == ["all-linear"] else recipe.target_modules
-    return LoraConfig(
-        r=recipe.rank, lora_alpha=recipe.alpha, target_modules=targets, exclude_modules=exclude, task_type="CAUSAL_LM"
-    )
+    layers: dict[str, Any] = {"target_modules": targets, "exclude_modules": exclude}
+    return LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, task_type="CAUSAL_LM", **layers)
 
 
 def not_adapted(model: str, resume: Path | None = None) -> str | None:
@@ -117,7 +115,7 @@ def _add_records_and_options(
     if recipe.fast_step:
         speed_up(trainer.model, recipe.temperature)
     if recipe.share_prompts:
-        share_prompts(trainer, recipe.context)
+        _share_prompts(trainer, recipe.context)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
 

@@ -56,9 +56,7 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
     start_up_s = START_UP_S + more_weights_gb / DOWNLOAD_GB_PER_S
     if timeout_s <= start_up_s:
         least = per_hour * (start_up_s + 2 * BILLING_STEP_S) / 3600 + fixed
-        raise InputError(
-            f"max_cost_usd={recipe.max_cost_usd:g} would be spent on starting up. It takes over ${least:.2f}."
-        )
+        raise InputError(f"max_cost_usd={recipe.max_cost_usd:g} would be spent on starting up. It takes ${least:.2f}.")
     step_s = recipe.expected_step_s
     if preset := paced_by(recipe):
         reference = Recipe(**PRESETS[preset])

@@ -120,10 +120,8 @@ def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
         raise InputError(f"trainer_flavor={recipe.trainer_flavor} has {gpus} GPUs, so set ranks={gpus}.")
     spread = any(re.match(r"--(tensor|pipeline).parallel|-[tp]p\b", flag) for flag in recipe.vllm_args)
     if (gpus := FLAVORS[recipe.replica_flavor].gpus) > 1 and not spread:
-        raise InputError(
-            f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. Choose a flavor with "
-            f"one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
-        )
+        cure = f"Choose a flavor with one and more replicas, or set vllm_args=--tensor-parallel-size={gpus}."
+        raise InputError(f"replica_flavor={recipe.replica_flavor} has {gpus} GPUs, and vLLM would use one. {cure}")
 
 
 def unchecked(recipe: Recipe) -> list[str]:

@@ -143,9 +143,8 @@ class Hub:
         shown = 0
         while not give_up.is_set():
             with contextlib.suppress(httpx2.HTTPError, OSError):
-                for number, line in enumerate(
-                    self.api.fetch_job_logs(job_id=job.id, namespace=self.namespace, follow=True)
-                ):
+                stream = self.api.fetch_job_logs(job_id=job.id, namespace=self.namespace, follow=True)
+                for number, line in enumerate(stream):
                     if number == shown:  # a new stream starts from the top
                         shown += 1
                         say(line)

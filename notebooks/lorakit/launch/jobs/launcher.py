@@ -110,10 +110,8 @@ def cautions(hub: Hub, recipe: Recipe) -> list[str]:
     minutes = recipe.scheduling_timeout_s / 60
     for flavor in dict.fromkeys([recipe.trainer_flavor, recipe.replica_flavor]):
         if (state := hub.availability().get(flavor)) in ("low", "not_available"):
-            lines.append(
-                f"Warning: the Hub lists {flavor} as {state}. A Job may wait {minutes:.3g} minutes for it and be "
-                "cancelled, while those that did start are billed."
-            )
+            risk = f"A Job may wait {minutes:.3g} minutes for it and be cancelled, while those that started are billed"
+            lines.append(f"Warning: the Hub lists {flavor} as {state}. {risk}.")
     return lines
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from lorasync.sync.courier import RECEIVER_FILE
 
 from ... import runfolder
-from ..._packages import own_packages
+from ...imports import _own_packages
 from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
@@ -21,7 +21,7 @@ def code_zip() -> bytes:
     """The very code that is running. Only the files that a Job reads: a folder may also hold secrets."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for package, root in sorted(own_packages().items()):
+        for package, root in sorted(_own_packages().items()):
             for path in sorted(path for pattern in _READ_IN_A_JOB for path in root.glob(pattern)):
                 inside = path.relative_to(root)
                 if inside.parts[0] == "build":  # pip leaves one after installing from the folder

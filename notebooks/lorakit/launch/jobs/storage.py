@@ -24,9 +24,7 @@ class Bucket:
         """Buckets are public by default, and creating one that exists does not make it private."""
         self._hub.retried(lambda: self._api.create_bucket(self.id, private=True, exist_ok=True))
         if not self._hub.retried(lambda: self._api.bucket_info(self.id)).private:
-            raise InputError(
-                f"The bucket {self.id} is public. Make it private, or name another with --set bucket=NAME."
-            )
+            raise InputError(f"The bucket {self.id} is public. Make it private, or choose another: --set bucket=NAME")
 
     def sizes(self, paths: list[str]) -> dict[str, int]:
         """The files among these that have landed. Unlike a listing, this is never behind."""
