@@ -2,6 +2,7 @@
 
 The model has Qwen2.5-Math-1.5B's shape and random weights, so nothing is downloaded. As in the published runs it is
 under FSDP2 in bfloat16, here with one rank. The float32 variant only says how large bfloat16's own error is.
+Neither side has the Hub's kernels for norms and activations, which transformers fetches in a real run.
 """
 
 import argparse
