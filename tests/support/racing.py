@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -40,7 +39,7 @@ def timed_steps(command, enough):
                 rewards.append(float(step[1]))
                 seconds.append(round(time.monotonic() - started, 2))
                 if enough(rewards):
-                    process.send_signal(signal.SIGINT)
+                    process.terminate()
                     process.communicate()
                     break
     assert rewards, f"{command} made no step"
