@@ -70,7 +70,7 @@ def test_no_dollar_sign_can_start_a_formula(page):
 
 
 def test_the_pages_that_the_code_names_exist():
-    sources = [*ROOT.glob("lib/**/*.py"), *ROOT.glob("notebooks/**/*.py"), *ROOT.glob("notebooks/starter/*.toml")]
+    sources = [*ROOT.glob("lib/**/*.py"), *ROOT.glob("notebooks/**/*.py"), *ROOT.glob("notebooks/**/*.toml")]
     named = {name for source in sources for name in re.findall(r"docs/[\w-]+\.md", source.read_text())}
     assert named and [name for name in named if not (ROOT / name).exists()] == []
 
