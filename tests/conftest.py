@@ -79,7 +79,8 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture
-async def rig(tmp_path):
+async def rig(tmp_path, monkeypatch):
+    """It ends before `monkeypatch`, or it would put back the variables that a test had set."""
     async with Rig(tmp_path) as rig:
         yield rig
 

@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-async def rig(tmp_path):
+async def rig(tmp_path, monkeypatch):
+    """It ends before `monkeypatch`, or it would put back the variables that a test had set."""
     async with Rig(tmp_path) as rig:
         yield rig

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from lorakit.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
 from lorasync.sync.install import DAMAGED, PERMANENT
-from lorasync.sync.policy import NOISE_FLOAT32
+from lorasync.sync.policy_check import NOISE_FLOAT32
 from lorasync.sync.receiver import ROUTE, SECRET_ENV, SECRET_HEADER
 from support.adapters import logprobs_of, random_adapter, toy_prompts
 from support.fake_replica import FakeReplica, on_a_thread
