@@ -124,18 +124,13 @@ def step_speed(device, folder, small):
 
 def preset_gpu(device, folder, small):
     """The preset on a model of its shape, and the plan's figures for it."""
-    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
     model = folder.with_name("model")
     if not (model / "tokenizer.json").exists():
         config = Qwen2Config(**HALF_A_BILLION | ({"num_hidden_layers": 1, "vocab_size": 2048} if small else {}))
-        with torch.device(device):
-            AutoModelForCausalLM.from_config(config, dtype=torch.float16).cpu().save_pretrained(model)
+        AutoModelForCausalLM.from_config(config).half().save_pretrained(model)
         AutoTokenizer.from_pretrained(toy.MODEL).save_pretrained(model)
-        if device == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
     sizes = {"context": 256, "max_tokens": 64, "in_flight": 8} if small else {}
     recipe = load_recipe("gpu", model=model, dataset="toy", subset="", device=device, **sizes)
     return recipe, shares(recipe, find_card(device))
@@ -200,7 +195,7 @@ def engine_memory(device, folder, small):
 
 
 # Each with its share of the time. What a part leaves goes to the next.
-PARTS = {toy_run: 0.22, trainer_memory: 0.1, engine_memory: 0.08, fsdp2_resume: 0.22, step_speed: 0.38}
+PARTS = {toy_run: 0.2, trainer_memory: 0.12, engine_memory: 0.08, fsdp2_resume: 0.22, step_speed: 0.38}
 NOT_ON_A_MAC = (fsdp2_resume, step_speed)
 
 
