@@ -14,7 +14,6 @@ from support import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "lib/README.md", ROOT / "data/README.md"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-IN_LAB = [page for page in MANUAL if page.name != "hardware.md"]  # it still has GitHub's spelling, and prices in $
 
 
 def each(pages):
@@ -58,12 +57,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or lands(anchor, target)
 
 
-@each(IN_LAB)
+@each(MANUAL)
 def test_section_links_also_land_in_jupyterlab(page):
     assert [anchor for target, anchor in links(page) if anchor and not lands_in_lab(anchor, target)] == []
 
 
-@each(IN_LAB)
+@each(MANUAL)
 def test_no_dollar_sign_can_start_a_formula(page):
     """JupyterLab and GitHub need different escapes, so prices are in words."""
     assert "$" not in re.sub(r"`[^`\n]*`", "", prose(page))

@@ -13,7 +13,7 @@ from ..task.data import ASK_FOR_BOX, Problem
 from ..task.replies import as_text
 from ..task.scores import Try
 from .init_adapter import adapter_files
-from .scoring import _recipe_of, try_in_this_process
+from .scoring import _device_for, _recipe_of, try_in_this_process
 from .task import Say, Task, _read, load_task
 
 CHARACTERS_SHOWN = 400
@@ -33,6 +33,7 @@ def try_recipe(
         raise InputError("Trying needs at least one problem, or a prompt that is not empty.")
     if recipe.backend == "jobs":  # what a Job may lack is no concern here
         recipe = changed(recipe, {"backend": "local"})
+    _device_for(recipe)  # refuses a missing one at once
     weights = _weights(recipe, adapter)
     if prompt is not None:
         task = Task([_as_a_problem(recipe, prompt)], 0, lambda **_: [None])
