@@ -86,6 +86,12 @@ def test_a_log_of_every_tenth_step_does_not_make_up_the_syncs_share():
     assert "the time spent on the sync" in diagnose(Run("no recipe", rows)).missing
 
 
+def test_a_run_that_is_too_short_to_judge_is_told_so():
+    run = load_run(RUNS / "bottlenecks/sync-bound")
+    found = diagnose(dataclasses.replace(run, metrics=run.metrics.head(2)))
+    assert found.verdict == "unknown" and "5 logged steps" in found.next and not found.missing
+
+
 def test_missing_times_slow_rewards_and_waste_are_named():
     assert diagnose(Evidence(train_s=4.6, sync_s=1.4)).verdict == "unknown"
     idle = Evidence(train_s=1, wait_s=3, sync_s=0, running=5, waiting=0, in_flight=5, in_flight_cap=64)

@@ -104,6 +104,8 @@ def evidence_of(run: Run) -> Evidence:
 
 
 def diagnose(source: Run | Evidence) -> Diagnosis:
+    if isinstance(source, Run) and len(source.metrics) < LEAST_STEPS:
+        return Diagnosis("unknown", [], f"train on, since it takes {LEAST_STEPS} logged steps to tell.", [])
     seen = evidence_of(source) if isinstance(source, Run) else source
     times = {"forward and backward": seen.train_s, "waiting for rollouts": seen.wait_s, "the sync": seen.sync_s}
     missing = [f"the time spent on {what}" for what, seconds in times.items() if seconds is None]
