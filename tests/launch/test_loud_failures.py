@@ -75,12 +75,12 @@ def test_a_run_on_a_used_replica_trains_until_its_reward_raises_and_shows_the_us
     assert not (out / "final-adapter").exists() and not (out / "logs/replica-0.log").exists()
 
 
-def test_a_childs_failure_is_reported_with_its_log(tmp_path, small):
-    model = shutil.copytree(toy.MODEL, tmp_path / "model")
-    (model / "model.safetensors").write_text("cut short")
+def test_a_childs_failure_is_reported_with_its_log(tmp_path, small, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")  # as in a Job, whose trainer must never fall back to the CPU
     with pytest.raises(RunError, match="trainer exited with code 1") as caught:
-        run(load_recipe(model=model, context=256, **small), tmp_path / "run")
-    assert "SafetensorError" in str(caught.value).partition("  | ")[2]
+        run(load_recipe(**small), tmp_path)
+    assert "cuda.init" in str(caught.value).partition("  | ")[2]
 
 
 WAITS_IN_THE_LAST_EVALUATION = """
@@ -103,6 +103,7 @@ def test_a_run_that_is_interrupted_in_its_last_evaluation_is_finished_by_the_sam
     (tmp_path / "mine.py").write_text(WAITS_IN_THE_LAST_EVALUATION)
     (tmp_path / "held_out.jsonl").write_text('{"prompt": "What is 123+456?", "answer": "held out"}')
     settings = small | {"reward": f"{tmp_path}/mine.py:score", "eval_dataset": tmp_path / "held_out.jsonl", "steps": 2}
+    settings["max_staleness"] = 3  # the evaluation takes one of the shared replica's slots
     with Command(tmp_path / "log", *run_arguments(out, **settings)) as command:
         command.wait_until(lambda: (out / "waiting").exists() and is_complete(out / "checkpoint-2"))
         command.process.send_signal(signal.SIGINT)
