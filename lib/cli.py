@@ -4,7 +4,9 @@ import sys
 from importlib import import_module, util
 
 from . import __version__
-from .moved import _KIT, _NEEDS_THE_KIT
+
+_KIT = "lorakit"
+_NEEDS_THE_KIT = f"needs the package {_KIT}: install the whole project, with `pip install .` in its top folder."
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -18,4 +20,4 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if argv in (["--version"], ["--help"], ["-h"]) else 2
     if __package__ != "lorasync":
         print(f"This command uses the installed kit, with its own sync and proxy, not {__package__}.", file=sys.stderr)
-    return import_module(f"{_KIT}.launch.commands")._main(argv)
+    return import_module(f"{_KIT}.launch.commands").main(argv)

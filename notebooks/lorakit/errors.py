@@ -9,7 +9,7 @@ def ending(code: int) -> str:
     return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """With control characters spelt out, so that what a model or a tool wrote cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 

@@ -1,14 +1,12 @@
-"""Care for imports: of torch and transformers, which take seconds, and of our own code in other processes."""
+"""Care for the imports of torch and transformers, which take seconds."""
 
 import contextlib
 import gc
 import inspect
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 
 ASK_AGAIN_S = 0.1
@@ -62,19 +60,3 @@ def whole_imports() -> Iterator[None]:
 
 def _import_depth(frame: FrameType | None) -> int:
     return sum("importlib._bootstrap" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
-
-
-def _own_packages() -> dict[str, Path]:
-    """The folder of the kit, of `lorasync`, and of each copy of that which this process has imported, by name."""
-    copies = [finder.lorasync_package for finder in sys.meta_path if hasattr(finder, "lorasync_package")]
-    return {name: Path(sys.modules[name].__path__[0]) for name in ["lorakit", *copies] if name in sys.modules}
-
-
-def _uninstalled_roots() -> list[str]:
-    """What a child process needs on its path to import those that pip knows nothing of."""
-    roots = []
-    for name, folder in _own_packages().items():
-        has_its_name = folder.name == name.rpartition(".")[2]  # `lib`, in an editable install, has not
-        if name != "lorakit" and has_its_name and folder.parent.name != "site-packages":
-            roots.append(str(folder.parents[name.count(".")]))
-    return roots

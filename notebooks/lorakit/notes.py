@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 
-from .errors import _printable
+from .errors import printable
 
 PACKAGE = __name__.rpartition(".")[0]
 SYNC_ENABLED = "Adapter-only vLLM sync enabled"  # and from here on, metrics.jsonl is this attempt's
@@ -13,7 +13,7 @@ _NOTE = re.compile(r"lorasync (INFO|WARNING|ERROR|CRITICAL) \| (.*)")
 
 class _Marked(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        lines = _printable(record.getMessage()).splitlines()
+        lines = printable(record.getMessage()).splitlines()
         return "\n".join(f"lorasync {record.levelname} | {line}" for line in lines)
 
 

@@ -18,7 +18,7 @@ PUBLISHED = {name: PRESETS[name] for name in ("run1", "run2", "run3", "run4", "r
 ON_A_CPU, _ON_A_GPU = _settings("_on_a_cpu"), _settings("_on_a_gpu")
 
 
-def _for_a_real_model(device: str, max_tokens: int = 0) -> dict[str, Any]:
+def for_a_real_model(device: str, max_tokens: int = 0) -> dict[str, Any]:
     """Longer replies go through the trainer in smaller micro-batches, so that a step's memory stays the same."""
     sizes = ON_A_CPU if device == "cpu" else _ON_A_GPU
     row, step = sizes["micro_batch"] * sizes["max_tokens"], sizes["micro_batch"] * sizes["accumulation"]

@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 from . import runfolder, trl_fields
 from .errors import InputError
 from .local import toy
-from .presets import PRESETS, _for_a_real_model
+from .presets import PRESETS, for_a_real_model
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -290,7 +290,7 @@ def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     base = PRESETS[preset] | ({"eval_dataset": ""} if "dataset" in values else {})
     if is_large and is_for_a_toy:
         device = values.get("device", "cpu")
-        base |= _for_a_real_model(device, _validated(base | _for_a_real_model(device), values).max_tokens)
+        base |= for_a_real_model(device, _validated(base | for_a_real_model(device), values).max_tokens)
     return _validated(base, values)
 
 

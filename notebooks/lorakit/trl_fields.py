@@ -12,7 +12,7 @@ SAMPLING: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition
 ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt")
 
 
-def _for_generate(temperature: float, changes: Mapping[str, Any]) -> dict[str, Any]:
+def for_generate(temperature: float, changes: Mapping[str, Any]) -> dict[str, Any]:
     """What makes transformers sample as the replicas do, whatever the model's own defaults are."""
     settings = SAMPLING | dict(changes)
     if not temperature:

@@ -24,12 +24,12 @@ from statistics import mean, median
 from unittest import mock
 
 from lorakit import runfolder
-from lorakit._devices import find_card
+from lorakit.devices import find_card
 from lorakit.launch import load_recipe, run, services
-from lorakit.launch._memory import shares
 from lorakit.launch.jobs import hardware
 from lorakit.launch.jobs.specs import accelerate_config
 from lorakit.launch.local import start_processes
+from lorakit.launch.memory import shares
 from lorakit.launch.prepare import begin_attempt, environment, prepare
 from lorakit.local import toy
 

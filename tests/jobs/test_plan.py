@@ -16,7 +16,7 @@ from lorakit.launch.api import _confirmer
 from lorakit.launch.jobs import doctor, watchdog
 from lorakit.launch.jobs.cost import START_UP_S, estimate, slowest_rollout_s
 from lorakit.launch.jobs.hardware import ATTENTION_KERNEL, FLAVORS, size_of, trainer_gb
-from lorakit.launch.jobs.launcher import _not_rehearsed
+from lorakit.launch.jobs.launcher import not_rehearsed
 from lorakit.launch.jobs.specs import Launch, job_specs, run_name
 from lorakit.launch.jobs.watchdog import reason_to_stop
 from lorakit.local import toy
@@ -128,8 +128,8 @@ def test_one_doctor_holds_a_request_long_enough_for_every_preset():
     for rehearsed in ON_JOBS:
         writer = doctor._specs(Launch(load_recipe(rehearsed), "run", "user", "id"))["writer"]
         receipt = {"held_status": 200, "held_s": float(writer.command[-1])}
-        assert [name for name in ON_JOBS if _not_rehearsed(receipt, load_recipe(name))] == []
-    (warning,) = _not_rehearsed({"held_status": 200, "held_s": 100}, load_recipe("smoke"))
+        assert [name for name in ON_JOBS if not_rehearsed(receipt, load_recipe(name))] == []
+    (warning,) = not_rehearsed({"held_status": 200, "held_s": 100}, load_recipe("smoke"))
     assert "hold a request for 100 s" in warning
 
 

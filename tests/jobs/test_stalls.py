@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from lorakit import _stalls
+from lorakit import stalls
 from lorakit.errors import RunError
 from lorakit.launch import load_recipe
 from lorakit.launch.local import LocalRun
@@ -26,8 +26,8 @@ class Watched:
 
     def __init__(self, monkeypatch, start_s=math.inf, step_s=math.inf, **settings):
         self.now, self._step = 0, 0
-        monkeypatch.setattr(_stalls, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.patience = _stalls.Patience(load_recipe(**settings), start_s, step_s)
+        monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.patience = stalls.Patience(load_recipe(**settings), start_s, step_s)
 
     def lasts(self, seconds=5 * HOUR):
         """How many of these seconds go by with no complaint."""
@@ -91,7 +91,7 @@ def test_the_last_evaluation_may_take_hours_while_the_trainer_says_so(monkeypatc
 
 TRAINER = """
 import logging, os, pathlib, signal, sys, time, types
-from lorakit import _stalls, notes
+from lorakit import stalls, notes
 from lorakit.train.script import _wait_for
 
 def freeze():
@@ -99,16 +99,16 @@ def freeze():
     time.sleep(600)
 
 notes.write_to_log()
-_stalls.offer_stack("0")
+stalls.offer_stack("0")
 pathlib.Path(sys.argv[1]).write_text('{"step": 1}\\n')
 logging.getLogger("lorakit").info(notes.SYNC_ENABLED)
 """
 
 
 def run_of(tmp_path, monkeypatch, ending, steps):
-    monkeypatch.setattr(_stalls, "GRACE_S", 2)
+    monkeypatch.setattr(stalls, "GRACE_S", 2)
     command = [sys.executable, "-c", TRAINER + ending, str(tmp_path / "metrics.jsonl")]
-    patience, said = _stalls.Patience(load_recipe(steps=steps, step_timeout_s=0.5)), []
+    patience, said = stalls.Patience(load_recipe(steps=steps, step_timeout_s=0.5)), []
     with Processes(tmp_path / "logs") as processes:
         processes.start(Service("proxy", "proxy", ["sleep", "600"]))
         processes.start(Service("trainer", "trainer", command))

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import Qwen2Config
 
-from lorakit._devices import Card, require_card
+from lorakit.devices import Card, require_card
 from lorakit.errors import InputError, RunError
 from lorakit.launch import describe, filter_problems, load_recipe, plan, planning, replicas, run, try_recipe
-from lorakit.launch._memory import shares
+from lorakit.launch.memory import shares
 from lorakit.launch.services import Vllm
 from lorakit.runfolder import EVAL, FINAL, METRICS, is_complete, read_rows, read_run
 from lorakit.train.guards import FiniteWeights

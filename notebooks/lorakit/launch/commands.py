@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, runfolder
-from ..errors import InputError, RunError, Stopped, _printable
+from ..errors import InputError, RunError, Stopped, printable
 from ..presets import PRESETS
 from ..recipe import Recipe, parse_setting, resolve
 from . import api, planning
-from ._trying import _as_it_was_run, try_recipe
 from .local import progress_line
 from .scoring import evaluate_run, filter_problems
+from .trying import _as_it_was_run, try_recipe
 
 
 def parser() -> argparse.ArgumentParser:
@@ -77,7 +77,7 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _main(argv: list[str]) -> int:
+def main(argv: list[str]) -> int:
     """Where `lorasync.cli` hands over. Returns the exit code."""
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a third of the time to import transformers
     args = parser().parse_args(argv)
@@ -90,7 +90,7 @@ def _main(argv: list[str]) -> int:
         print(stopped, file=sys.stderr)
         return 130
     except (InputError, RunError, OSError) as error:
-        print(_printable(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -99,7 +99,7 @@ def _main(argv: list[str]) -> int:
 
 
 def _say(text: str) -> None:
-    print(_printable(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def _ask(question: str) -> bool:

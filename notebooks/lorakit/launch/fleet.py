@@ -14,7 +14,7 @@ from typing import Any
 
 from lorasync.sync.receiver import SECRET_ENV
 
-from .._devices import require_card
+from ..devices import require_card
 from ..errors import InputError, RunError
 from ..recipe import Recipe
 from .processes import Processes, free_ports

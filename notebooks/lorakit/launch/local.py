@@ -17,15 +17,14 @@ from lorasync.sync.courier import secret_for
 from lorasync.sync.receiver import SECRET_ENV
 
 from .. import notes, runfolder
-from .._devices import require_card
-from .._stalls import EVALUATING, Patience, stacks
+from ..devices import require_card
 from ..errors import InputError, RunError
 from ..notes import SYNC_ENABLED
 from ..recipe import Recipe
+from ..stalls import EVALUATING, Patience, stacks
 from . import lock
-from ._memory import check_room
 from .fleet import LocalReplicas, find_vllm
-from .lock import LOCK as LOCK  # release 0.1 had it here
+from .memory import check_room
 from .prepare import _as_begun, begin_attempt, prepare_locked
 from .processes import Processes, Tail, free_ports
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
@@ -165,12 +164,6 @@ def start_processes(
         for service in local_plan(recipe, replace(folders, mirrors=processes.scratch), free_ports(), vllm):
             processes.start(service)
         yield LocalRun(folders.records, processes, say, token, patience or Patience(recipe))
-
-
-def launcher_of(out: Path) -> int | None:
-    """The process id of the launcher that is using this folder, if one is."""
-    holder = lock.holder(out)
-    return holder.pid if holder and holder.is_here else None
 
 
 def progress_line(row: dict[str, Any], steps: int) -> str:

@@ -12,15 +12,15 @@ from lorasync.proxy.config import check_urls
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import SECRET_ENV
 
-from .._devices import find_card
+from ..devices import find_card
 from ..errors import InputError
 from ..recipe import BUILT_IN, PATH_KEYS, Recipe
-from ..task.tables import _SUFFIXES
-from ._memory import A_SMALL_CARD, check_room, shares
+from ..task.tables import SUFFIXES
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate, paced_by
 from .jobs.hardware import unchecked
 from .jobs.specs import Launch, differences, job_specs, run_name
+from .memory import A_SMALL_CARD, check_room, shares
 from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
 from .task import check_trl_settings
 
@@ -66,7 +66,7 @@ def _unchecked_files(recipe: Recipe) -> Iterator[str]:
     for name, source in sources:
         if source in ("", *BUILT_IN) or Path(source).exists():
             continue
-        if source.lower().endswith((*_SUFFIXES, ".xlsx", ".py")) or not _ON_THE_HUB.fullmatch(source):
+        if source.lower().endswith((*SUFFIXES, ".xlsx", ".py")) or not _ON_THE_HUB.fullmatch(source):
             raise InputError(f"{name}: there is no file or folder {source}.")
         yield f"{name}={source}, which is no file or folder here, so `run` will ask the Hub for it"
     yield "the problems' columns and lengths, the model's template, and the reward. `lorasync try` checks those"

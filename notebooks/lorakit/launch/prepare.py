@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
-from ..presets import _for_a_real_model
+from ..presets import for_a_real_model
 from ..recipe import BUILT_IN, Recipe
 from ..task.code import files_to_ship
 from ..task.data import save_problems
@@ -54,7 +54,7 @@ def _as_begun(recipe: Recipe, out: Path, say: Say) -> Recipe:
     stored = Recipe(**runfolder.read_run(out)["recipe"])
     if stored.share_prompts:
         return recipe
-    defaults = _for_a_real_model(recipe.device, recipe.max_tokens)
+    defaults = for_a_real_model(recipe.device, recipe.max_tokens)
     by_default = {key for key, value in defaults.items() if getattr(recipe, key) == value}
     say(f"{out} keeps the learning rate, batch and sync that it began with.")
     return recipe.model_copy(update=stored.model_dump(include=by_default))

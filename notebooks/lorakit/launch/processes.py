@@ -13,16 +13,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from .._stalls import STACKS_ENV
 from ..errors import ending
-from ..imports import _uninstalled_roots
+from ..stalls import STACKS_ENV
 from .services import Service
 
 LOG_LINES_SHOWN = 30
 _TORCHRUNS_OWN = re.compile(r"(failed \(exitcode: .*\n)[\s\S]*")  # its traceback and summary, which name no cause
 
 
-def _quoted(heading: str, log: Sequence[str]) -> str:
+def quoted(heading: str, log: Sequence[str]) -> str:
     """The end of a log, under a line that says whose it is."""
     return "\n".join([heading, *(f"  | {line}" for line in log[-LOG_LINES_SHOWN:])])
 
@@ -39,7 +38,7 @@ def free_ports() -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _handled(handler: Callable[[int, object], object], *signals: int) -> Iterator[None]:
+def handled(handler: Callable[[int, object], object], *signals: int) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()  # only that one runs handlers
     with contextlib.ExitStack() as restore:
         for signum in signals if on_main_thread else ():
@@ -52,7 +51,7 @@ def _uninterrupted() -> Iterator[None]:
     """Ctrl-C and `kill` take effect at the end of this block."""
     arrived: list[int] = []
     try:
-        with _handled(lambda signum, _: arrived.append(signum), signal.SIGINT, signal.SIGTERM):
+        with handled(lambda signum, _: arrived.append(signum), signal.SIGINT, signal.SIGTERM):
             yield
     finally:
         for number in arrived:
@@ -154,7 +153,7 @@ class Processes:
 
     def obituary(self, name: str, code: int) -> str:
         log = _TORCHRUNS_OWN.sub(r"\1", self.log(name))
-        return _quoted(f"{name} {ending(code)}. The end of {self.logs / name}.log:", log.splitlines())
+        return quoted(f"{name} {ending(code)}. The end of {self.logs / name}.log:", log.splitlines())
 
 
 def child_environment() -> dict[str, str]:
@@ -162,6 +161,4 @@ def child_environment() -> dict[str, str]:
     env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
     env.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's usage ping would be a toy run's only use of the network
     env.pop("MPLBACKEND", None)  # a notebook's, which another environment may not have
-    if roots := _uninstalled_roots():
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, env.get("PYTHONPATH")]))
     return env

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import runfolder
-from .._devices import find_card, require_card
+from ..devices import find_card, require_card
 from ..errors import InputError
 from ..imports import whole_imports
 from ..recipe import Recipe, changed, suggestion

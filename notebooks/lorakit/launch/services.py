@@ -12,9 +12,9 @@ from lorasync.sync import lora_rank_limit, slots_needed
 from lorasync.sync.courier import MIDDLEWARE, RECEIVER_FILE
 from lorasync.sync.receiver import FOLDER_ENV
 
-from .._devices import find_card
+from ..devices import find_card
 from ..recipe import Recipe
-from ._memory import A_SMALL_CARD, shares
+from .memory import A_SMALL_CARD, shares
 
 PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"

@@ -13,7 +13,7 @@ from ..task.data import Problem, load_problems, prompt_ids, that_fit
 from ..task.lengths import Say
 from ..task.reward import doubtful_answers
 from ..task.user_reward import reward_of
-from ._model_check import checked_tokenizer
+from .model_check import checked_tokenizer
 from .reward_check import RewardTrial
 
 

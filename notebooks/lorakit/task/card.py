@@ -11,7 +11,7 @@ import jinja2
 
 from .. import runfolder
 from ..recipe import CODE_KEYS, PATH_KEYS, Recipe
-from ..trl_fields import _for_generate
+from ..trl_fields import for_generate
 from .data import ASK_FOR_BOX
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -50,7 +50,7 @@ def model_card(out: Path, step: int) -> str:
         own=scores.get(step),
         is_best=step in scores and scores[step]["reward"] == max(row["reward"] for row in scores.values()),
         messages=_messages(out, recipe),
-        sampling=_for_generate(recipe.held_out.temperature, recipe.sampling) | {"max_new_tokens": recipe.max_tokens},
+        sampling=for_generate(recipe.held_out.temperature, recipe.sampling) | {"max_new_tokens": recipe.max_tokens},
         versions=", ".join(f"{name} {version}" for name, version in run["versions"].items()),
         settings="\n".join(f"{key} = {_as_toml(value)}" for key, value in settings.items()),
     )

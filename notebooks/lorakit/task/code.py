@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from .. import runfolder
 from ..errors import InputError
-from ..imports import _own_packages
 from ..recipe import Recipe
 
 MOST_BYTES = 20_000_000
@@ -78,8 +77,7 @@ def imported_by(file: Path) -> set[str]:
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module)
-    ours = {package.partition(".")[0] for package in _own_packages()}
-    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - ours
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"lorakit", "lorasync"}
 
 
 def load(path: str, name: str) -> Any:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from ..recipe import Recipe
-from ..trl_fields import _for_generate
+from ..trl_fields import for_generate
 from .calls import _background_loop
 from .chat import Chat, Conversation, Turn
 from .data import Problem
@@ -95,7 +95,7 @@ def sample_tries(
     toolbox = toolbox or Toolbox(Recipe())
     reward = reward or BoxedReward(max_tokens, chat.stops)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    settings = _for_generate(temperature, sampling or {})
+    settings = for_generate(temperature, sampling or {})
     settings |= {"max_new_tokens": max_tokens, "eos_token_id": list(chat.stops), "pad_token_id": chat.stops[0]}
 
     def generate(prompts: list[list[int]]) -> list[list[int]]:

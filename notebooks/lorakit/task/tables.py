@@ -4,7 +4,6 @@
 """
 
 import csv
-import functools
 import itertools
 import json
 import re
@@ -20,7 +19,7 @@ SEPARATORS = ",;\t|"
 LINES_BEFORE_A_HEADER = 10
 MAX_DEPTH = 32
 LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|tfrac|text\{|right\b))")
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _LINE = re.compile(r".*\n|.+")  # `splitlines` would also cut at characters that a cell may hold
 
 Rows = Iterator[tuple[str, Any]]
@@ -43,12 +42,12 @@ def read_table(source: str | Path, known: Collection[str], split: str = "train",
     path = Path(source)
     suffix = path.suffix.lower()
     if not path.is_file():
-        if suffix in (*_SUFFIXES, ".xlsx"):
+        if suffix in (*SUFFIXES, ".xlsx"):
             raise InputError(f"There is no file {source}.")
         return _numbered(_arrow(_hub(str(source), split, subset).with_format("arrow").iter(1024), known))
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise InputError(f"{path} has {size >> 20:,} MiB, and the limit is {MAX_FILE_BYTES >> 20} MiB. Take a sample.")
-    if suffix not in _SUFFIXES:
+    if suffix not in SUFFIXES:
         raise InputError(f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those.")
     if suffix == ".parquet":
         return _parquet(path, known)
@@ -78,21 +77,6 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [plain(each, depth + 1) for each in value]
     return str(value)
-
-
-def merged_type(known: Any, value: Any) -> Any:
-    """A column's type with this value: None, a name, a list of one type, or a dict. Only release 0.2 needed one."""
-    if value is None:
-        return known
-    if isinstance(value, dict) and isinstance(known, dict | None):
-        fields = known or {}
-        return fields | {key: merged_type(fields.get(key), each) for key, each in value.items()}
-    if isinstance(value, list) and isinstance(known, list | None):
-        return [functools.reduce(merged_type, value, known[0] if known else None)]
-    own = "number" if type(value) in (int, float) else type(value).__name__
-    if known not in (None, own):
-        raise ValueError(f"must have one type in every row, and {value!r:.80} differs from the values before it")
-    return own
 
 
 def _json(path: Path) -> Rows:

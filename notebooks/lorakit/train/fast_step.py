@@ -1,15 +1,13 @@
-"""Three opt-in ways to do TRL 1.14.2's training step with less work. All keep its loss and its gradients.
+"""Two opt-in ways to do TRL 1.14.2's training step with less work. Both keep its loss and its gradients.
 
 Their speed on a GPU is unmeasured. tests/benchmarks/step.py measures it.
 """
 
 import functools
-import logging
 import sys
 import types
 from typing import Any
 
-import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.distributed.tensor import DTensor
@@ -18,8 +16,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 HEAD_TOKENS = 2048  # scored at a time. With Qwen's vocabulary their logits take 0.6 GB in bfloat16
-_NO_PARENT = -1
-_log = logging.getLogger(__name__)
 
 
 def _score(
@@ -156,45 +152,3 @@ def skip_zero_advantages(trainer: Any) -> None:
         return compute_loss(model, inputs | {"attention_mask": kept}, *args, **options)
 
     trainer.compute_loss = without_them
-
-
-def _share_prompts(trainer: Any, context: int) -> None:
-    """Compute only once the tokens that a row's samples begin with alike. With short replies, that is most of them.
-
-    The row becomes a tree, in which each token attends to its ancestors. A model that needs other masks is left alone.
-    """
-    decoder = trainer.model.get_base_model().model
-    config = decoder.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or context
-    if config._attn_implementation != "sdpa" or window < context or trainer.aux_loss_enabled:
-        _log.info("share_prompts is not used: it needs sdpa attention over the whole context, and no router loss.")
-        return
-    usual_forward = decoder.forward
-
-    def forward(input_ids: torch.Tensor, position_ids: torch.Tensor, **_: Any) -> Any:
-        tokens, visible, places = _as_tree(input_ids[0].tolist(), position_ids[0].tolist())
-        mask = torch.from_numpy(visible).to(input_ids.device)
-        output = usual_forward(
-            input_ids=input_ids.new_tensor([tokens]),
-            position_ids=mask.sum(-1)[None] - 1,
-            attention_mask=mask[None, None],
-            use_cache=False,
-        )
-        output.last_hidden_state = output.last_hidden_state[:, input_ids.new_tensor(places)]
-        return output
-
-    decoder.forward = forward
-
-
-def _as_tree(row: list[int], positions: list[int]) -> tuple[list[int], np.ndarray, list[int]]:
-    """The tree's tokens, which of them each one sees, and where in the tree each token of the row is."""
-    nodes: dict[tuple[int, int], int] = {}  # by parent and token
-    places: list[int] = []
-    for token, position in zip(row, positions, strict=True):
-        parent = places[-1] if position else _NO_PARENT
-        places.append(nodes.setdefault((parent, token), len(nodes)))
-    visible = np.eye(len(nodes), dtype=bool)
-    for (parent, _), node in nodes.items():
-        if parent != _NO_PARENT:
-            visible[node] |= visible[parent]
-    return [token for _, token in nodes], visible, places

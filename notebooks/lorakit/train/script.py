@@ -7,9 +7,8 @@ import os
 import shutil
 import threading
 from pathlib import Path
-from typing import Any
 
-from .. import _stalls, notes, runfolder
+from .. import notes, runfolder, stalls
 from ..errors import RunError
 from ..imports import uncollected
 from ..recipe import Recipe
@@ -72,17 +71,8 @@ def _wait_for(evaluator: Evaluator, every_s: float = 60) -> None:
     waiting.start()
     waiting.join(every_s)
     while waiting.is_alive():
-        _log.info("%s.", _stalls.EVALUATING)
+        _log.info("%s.", stalls.EVALUATING)
         waiting.join(every_s)
-
-
-def __getattr__(name: str) -> Any:
-    """Release 0.1 had these two here. Importing them at the top would hold up the worker's start."""
-    if name not in ("grpo_config", "lora_config"):
-        raise AttributeError(name)
-    from . import trainer
-
-    return getattr(trainer, name)
 
 
 if __name__ == "__main__":
@@ -94,7 +84,7 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("trl").setLevel(logging.INFO)
     notes.write_to_log()
-    _stalls.offer_stack(rank := os.environ.get("RANK", "0"))
+    stalls.offer_stack(rank := os.environ.get("RANK", "0"))
     try:
         train(**vars(parser.parse_args()))
     except RunError as error:

@@ -17,7 +17,7 @@ from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 from lorasync.background import publish_in_background
 
 from .. import notes, runfolder
-from .._devices import require_card
+from ..devices import require_card
 from ..errors import RunError
 from ..recipe import Recipe
 from ..task.chat import Chat
@@ -26,11 +26,12 @@ from ..task.layers import text_model_name
 from ..task.user_reward import reward_of
 from . import compat, recording
 from .config import grpo_config
-from .fast_step import _share_prompts, skip_zero_advantages, speed_up
+from .fast_step import skip_zero_advantages, speed_up
 from .guards import FiniteWeights, NoSignal
 from .pacing import Allowance
 from .replica_kl import ReplicaKl
 from .samples import TrainedSamples
+from .shared_prompts import share_prompts
 from .watched_worker import watched
 from .worker_process import WorkerProcess
 
@@ -115,7 +116,7 @@ def _add_records_and_options(
     if recipe.fast_step:
         speed_up(trainer.model, recipe.temperature)
     if recipe.share_prompts:
-        _share_prompts(trainer, recipe.context)
+        share_prompts(trainer, recipe.context)
     if recipe.skip_zero_advantages:
         skip_zero_advantages(trainer)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from lorakit._devices import require_card
+from lorakit.devices import require_card
 from lorakit.launch import load_recipe, try_recipe
 from lorakit.local.engine.core import Engine, EngineConfig, Request
 from lorakit.local.engine.sampling import Sampling

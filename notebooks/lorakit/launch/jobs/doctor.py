@@ -16,13 +16,12 @@ from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..prepare import prepare
-from ..processes import LOG_LINES_SHOWN as LOG_LINES_SHOWN  # release 0.2 had it here
 from ..services import flags
 from ..task import Say
 from . import probe, shipping
 from .cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
-from .hub import TRIES, Hub, _obituary, url_of
-from .launcher import Confirm, _not_rehearsed, cautions
+from .hub import TRIES, Hub, obituary, url_of
+from .launcher import Confirm, cautions, not_rehearsed
 from .specs import CHECKING, MOUNT, PASSED, PORT, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
@@ -95,14 +94,14 @@ def _specs(launch: Launch) -> dict[str, JobSpec]:
 def _probe(hub: Hub, reader_spec: JobSpec, writer_spec: JobSpec) -> dict[str, Any]:
     reader = _wait(hub, hub.submit(reader_spec), reader_spec)
     if not url_of(reader):
-        raise RunError(_obituary(reader, hub.log_so_far(reader)))
+        raise RunError(obituary(reader, hub.log_so_far(reader)))
     target = flags(reader=url_of(reader), reader_job=f"{hub.namespace}/{reader.id}")
     writer = hub.submit(replace(writer_spec, command=writer_spec.command + target))
     writer = _wait(hub, writer, writer_spec)
     for line in (log := _log_with(hub, writer, probe.RESULT)):
         if line.startswith(probe.RESULT):
             return json.loads(line.removeprefix(probe.RESULT)) | {"log": writer.url}
-    raise RunError(_obituary(writer, log))
+    raise RunError(obituary(writer, log))
 
 
 def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> list[str]:
@@ -124,7 +123,7 @@ def _judge_probe(result: dict[str, Any], recipe: Recipe, say: Say) -> list[str]:
         f"It was cut then, with status {result['held_status'] or 'none'}. Long rollouts would be drawn again, which "
         "favours short replies. Lower max_tokens or in_flight, or choose faster replicas",
     )
-    for warning in _not_rehearsed(result, recipe) if held_s > needed_s else []:
+    for warning in not_rehearsed(result, recipe) if held_s > needed_s else []:
         say(warning)
     check(not result["replace_error"], "mount: a file can be replaced by rename", result["replace_error"])
     cause = f"The Hub answered {result['cancel']}"
@@ -152,7 +151,7 @@ def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> list[str]:
             say(line)
         else:
             since.append(line)
-    return [] if job.status.stage == "COMPLETED" else [f"{check}. {_obituary(job, since)}"]
+    return [] if job.status.stage == "COMPLETED" else [f"{check}. {obituary(job, since)}"]
 
 
 def _wait(hub: Hub, job: JobInfo, spec: JobSpec) -> JobInfo:

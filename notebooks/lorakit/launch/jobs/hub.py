@@ -18,7 +18,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 from lorasync.sync.receiver import SECRET_ENV
 
 from ...errors import InputError, RunError
-from ..processes import _quoted
+from ..processes import quoted
 from .specs import MOUNT, JobSpec
 from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 
@@ -62,9 +62,9 @@ def oldest_first(jobs: Iterable[JobInfo]) -> list[JobInfo]:
     return sorted(jobs, key=lambda job: job.created_at.timestamp() if job.created_at else 0)
 
 
-def _obituary(job: JobInfo, log: list[str]) -> str:
+def obituary(job: JobInfo, log: list[str]) -> str:
     state = f"{job.status.stage} ({job.status.message or 'no message'})"
-    return _quoted(f"The {name_of(job)} Job is {state}: {job.url}", log)
+    return quoted(f"The {name_of(job)} Job is {state}: {job.url}", log)
 
 
 class Hub:

@@ -15,9 +15,9 @@ from pathlib import Path
 from huggingface_hub import JobInfo
 
 from ... import runfolder
-from ..._stalls import Patience
 from ...errors import InputError, RunError
 from ...recipe import Recipe
+from ...stalls import Patience
 from ..local import progress_line, start_processes
 from ..prepare import begin_attempt
 from ..services import Folders, Vllm

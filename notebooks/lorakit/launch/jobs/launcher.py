@@ -20,12 +20,12 @@ from ... import runfolder
 from ...errors import InputError, RunError
 from ...recipe import Recipe
 from ..prepare import check_same_inputs, check_same_recipe, going_on, prepare
-from ..processes import _handled
+from ..processes import handled
 from ..task import Say
 from . import shipping, watchdog
 from .cost import PRICES, Cost, estimate, slowest_rollout_s
 from .hardware import unchecked
-from .hub import Hub, HubError, _obituary, active, name_of
+from .hub import Hub, HubError, active, name_of, obituary
 from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name, tracker_keys
 from .storage import Bucket
 from .watchdog import ENDED, LAUNCH_LABEL
@@ -65,7 +65,7 @@ def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) 
             raise InputError(f"trl.report_to needs {unset[0]} in your environment. The trainer gets it as a secret.")
         cost = estimate(recipe, PRICES | hub.prices())
         receipt = bucket.read_json(shipping.receipt_path(launch))
-        for caution in cautions(hub, recipe) + _not_rehearsed(receipt, recipe):
+        for caution in cautions(hub, recipe) + not_rehearsed(receipt, recipe):
             say(caution)
         if not confirm(_offer(launch, cost, resuming=bool(under_way))):
             raise InputError("Nothing was started. Paid Jobs need a confirmation: --yes, or yes=True from Python.")
@@ -115,7 +115,7 @@ def cautions(hub: Hub, recipe: Recipe) -> list[str]:
     return lines
 
 
-def _not_rehearsed(receipt: dict[str, Any] | None, recipe: Recipe) -> list[str]:
+def not_rehearsed(receipt: dict[str, Any] | None, recipe: Recipe) -> list[str]:
     """One `doctor` serves every recipe with the same code and pins, but another may need longer requests."""
     if not receipt:
         return ["Warning: no `doctor` has passed for this code and these pins. It finds most failures for cents."]
@@ -203,7 +203,7 @@ def _start(hub: Hub, launch: Launch, specs: list[JobSpec], say: Say) -> JobInfo:
 
 def _still_watching(hub: Hub, guard: JobInfo) -> None:
     if (guard := hub.inspect(guard)).status.stage in ENDED:
-        raise RunError(_obituary(guard, hub.log_so_far(guard)))
+        raise RunError(obituary(guard, hub.log_so_far(guard)))
 
 
 def _watching(hub: Hub, guard: JobInfo, timeout_s: float) -> JobInfo:
@@ -228,7 +228,7 @@ def _follow(hub: Hub, launch: Launch, trainer: JobInfo, say: Say) -> str:
 
     farewell = f"The run goes on. `{_command('stop', launch)}` ends it."
     try:
-        with _handled(lambda *_: sys.exit(farewell), signal.SIGTERM):  # a laptop that shuts down is no Ctrl-C
+        with handled(lambda *_: sys.exit(farewell), signal.SIGTERM):  # a laptop that shuts down is no Ctrl-C
             say("The run no longer needs this machine. Ctrl-C stops its Jobs; closing the terminal does not.")
             threading.Thread(target=hub.stream_log, args=(trainer, show, over), daemon=True).start()
             _until_ended(hub, trainer, say)
@@ -263,5 +263,5 @@ def _post_mortem(hub: Hub, jobs: list[JobInfo]) -> str:
             if name_of(job) == "watchdog":
                 lines += [f"The watchdog said: {line}" for line in hub.log_so_far(job) if line.startswith("Stopping")]
             elif name_of(job) == "trainer" or job.status.stage != "CANCELED":  # vLLM exits with 0 after a crash
-                lines.append(_obituary(job, hub.log_so_far(job)))
+                lines.append(obituary(job, hub.log_so_far(job)))
     return "\n".join(lines)

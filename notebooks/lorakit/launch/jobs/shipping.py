@@ -6,10 +6,11 @@ import json
 import zipfile
 from pathlib import Path
 
+import lorakit
+import lorasync
 from lorasync.sync.courier import RECEIVER_FILE
 
 from ... import runfolder
-from ...imports import _own_packages
 from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
@@ -21,12 +22,13 @@ def code_zip() -> bytes:
     """The very code that is running. Only the files that a Job reads: a folder may also hold secrets."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for package, root in sorted(_own_packages().items()):
+        for package in (lorakit, lorasync):
+            root = Path(package.__path__[0])
             for path in sorted(path for pattern in _READ_IN_A_JOB for path in root.glob(pattern)):
                 inside = path.relative_to(root)
                 if inside.parts[0] == "build":  # pip leaves one after installing from the folder
                     continue
-                name = Path(*package.split("."), inside).as_posix()
+                name = Path(package.__name__, inside).as_posix()
                 # With no date, so that the same code makes the same bytes.
                 archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._devices import Card
+from ..devices import Card
 from ..errors import InputError
 from ..recipe import Recipe
 from .jobs.hardware import GB, KNOWN_SIZES, OVERHEAD_GB, size_of, trainer_gb

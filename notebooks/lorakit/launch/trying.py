@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from .. import runfolder
-from ..errors import InputError, _printable
+from ..errors import InputError, printable
 from ..recipe import Recipe, changed
 from ..task import scores
 from ..task.data import ASK_FOR_BOX, Problem
@@ -38,7 +38,7 @@ def try_recipe(
     if prompt is not None:
         task = Task([_as_a_problem(recipe, prompt)], 0, lambda **_: [None])
         ((reply,),) = try_in_this_process(recipe, task, recipe.model_source, weights, 1)
-        say(_printable(reply.completion) + _ending(reply))
+        say(printable(reply.completion) + _ending(reply))
         return {"reply": reply.completion, "finish_reason": reply.finish_reason}
 
     held_out = bool(adapter and recipe.eval_dataset)
@@ -50,7 +50,7 @@ def try_recipe(
     numbers = iter(range(1, len(chosen) + 1))
 
     def show(problem: Problem, group: list[Try]) -> None:
-        say(_printable("\n".join(_examples(f"{next(numbers)}/{len(chosen)}", problem, group))))
+        say(printable("\n".join(_examples(f"{next(numbers)}/{len(chosen)}", problem, group))))
 
     one_group_at_a_time: dict[str, Any] = {"batch_size": recipe.group_size, "on_group": show}
     task = task._replace(problems=chosen)
