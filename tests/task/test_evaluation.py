@@ -17,7 +17,7 @@ from lorakit.recipe import Recipe
 from lorakit.runfolder import is_complete, read_rows, read_run, seal, write_json
 from lorakit.task.card import ADAPTER_FILES, model_card
 from lorakit.task.evaluator import Evaluator, snapshot_folder
-from lorakit.task.scores import Try, pass_at_k, summarise
+from lorakit.task.scores import Try, describe, evaluation_row, is_reliable, pass_at_k, summarise
 from lorakit.task.user_reward import CheckedReward
 from lorasync.cli import main
 from support import ROOT
@@ -37,8 +37,15 @@ def test_a_summary_by_hand():
     row = summarise([tries(1, 1, 1), tries(0, 0, 0), tries(1, 0, None)])
     expected = {"reward": 0.5, "reward_se": 0.5 / math.sqrt(3), "pass@1": 4 / 9, "pass@2": 5 / 9, "pass@3": 2 / 3}
     expected |= {"length": 10, "cut_off": 5 / 9, "broken_off": 0, "unscored": 1 / 9, "problems": 3, "samples": 3}
-    assert row == pytest.approx(expected)
+    assert row.pop("reliable") and row == pytest.approx(expected)
     assert summarise([tries(1)])["reward_se"] is None
+
+
+def test_a_mostly_unscored_evaluation_is_marked_and_each_problem_has_its_mean():
+    row = evaluation_row([tries(1, 0), *[tries(None, None)] * 15], temperature=1)
+    assert row["per_problem"] == [0.5, *[None] * 15]
+    assert row["reliable"] is False and "94% unscored: UNRELIABLE" in describe(row)
+    assert [is_reliable(older) for older in ({"unscored": 0.9}, {"unscored": 0.1}, {})] == [False, True, True]
 
 
 @pytest.mark.parametrize("value", [-math.inf, math.inf, "1", [1]])

@@ -14,6 +14,7 @@ from .reward import score
 from .user_reward import total
 
 SOLVED = 0.5  # a reward of this much or more
+MOST_UNSCORED = 0.5  # the share of replies that a reliable evaluation may leave without a reward
 
 
 class Try(NamedTuple):
@@ -67,16 +68,19 @@ def pass_at_k(tries: int, solved: int, k: int) -> float:
 
 
 def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
-    """A row of eval.jsonl. The standard error is over problems, since tries at one problem are not independent."""
-    scored = [[one.reward for one in group if one.reward is not None] for group in groups]
-    means = [fmean(rewards) for rewards in scored if rewards]
+    """The figures of a row of eval.jsonl.
+
+    The standard error is over problems, since tries at one problem are not independent.
+    """
+    per_problem = [_mean_reward(group) for group in groups]
+    means = [mean for mean in per_problem if mean is not None]
     if not means:
-        raise RunError("The reward returned None for every held-out reply.")
+        raise RunError("The reward returned None for every reply.")
     samples = len(groups[0])
     solved = [sum(one.solved for one in group) for group in groups]
     sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
     tries = [one for group in groups for one in group]
-    return {
+    row = {
         "reward": fmean(means),
         "reward_se": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
         **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in solved) for k in sizes},
@@ -88,6 +92,23 @@ def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
         "problems": len(groups),
         "samples": samples,
     }
+    return row | {"reliable": is_reliable(row)}
+
+
+def evaluation_row(groups: Sequence[Sequence[Try]], temperature: float) -> dict[str, Any]:
+    """What eval.jsonl and `lorasync eval` record. With `per_problem`, two scores can be compared in pairs."""
+    per_problem = [_mean_reward(group) for group in groups]
+    return summarise(groups) | {"temperature": temperature, "per_problem": per_problem}
+
+
+def is_reliable(row: Mapping[str, Any]) -> bool:
+    """Whether an evaluation may decide anything. A row of any release can be judged."""
+    return row.get("reliable", row.get("unscored", 0) <= MOST_UNSCORED)
+
+
+def _mean_reward(group: Sequence[Try]) -> float | None:
+    rewards = [one.reward for one in group if one.reward is not None]
+    return fmean(rewards) if rewards else None
 
 
 def _each_reward(tries: Sequence[Try]) -> dict[str, float]:
@@ -102,4 +123,7 @@ def describe(row: dict[str, Any]) -> str:
     error = "" if row["reward_se"] is None else f" ± {row['reward_se']:.3f}"
     most = f"pass@{row['samples']}"
     replies = f"{row['length']:.0f} tokens, {row['cut_off']:.0%} cut off"
-    return f"reward {row['reward']:.3f}{error}  {most} {row[most]:.3f}  {replies}"
+    line = f"reward {row['reward']:.3f}{error}  {most} {row[most]:.3f}  {replies}"
+    if row["unscored"]:
+        line += f", {row['unscored']:.0%} unscored"
+    return line if is_reliable(row) else f"{line}: UNRELIABLE, so it decides nothing"
