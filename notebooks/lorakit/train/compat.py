@@ -1,5 +1,6 @@
 """What TRL 1.14.2's async trainer needs to run on a laptop. Call `patch_trl` before building the trainer."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from accelerate import PartialState  # type: ignore[import-untyped]
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
 from trl.experimental.async_grpo import async_rollout_worker as worker_module
 from trl.experimental.async_grpo.vllm_client import VLLMClient
-from trl.trainer.utils import create_model_from_path
 
+from .model import load_model
 from .worker_process import CountingQueue
 
 
@@ -47,20 +48,22 @@ def _reduce_metric(key: str, values: list[Any], trls: Any = trainer_module._redu
     return trls("reward" if key.startswith("rewards/") else key, values)
 
 
+def _flops_per_token(config: Any, length: int, trls: Any = trainer_module.compute_flops_per_token) -> float:
+    """TRL's count serves only the `perf/mfu_*` metrics, and raises on a configuration that is unlike Llama's."""
+    try:
+        return trls(config, length)
+    except (AttributeError, TypeError):
+        return math.nan
+
+
 def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> None:
     """`attention=None` keeps TRL's FlashAttention-3. SDPA is safe: transformers splits packed rows by position."""
 
-    def create_model(name: str, **options: Any) -> Any:
-        if attention == "sdpa":  # on a GPU, transformers would still fetch the other layers' kernels from the Hub
-            options.setdefault("use_kernels", False)
-        model = create_model_from_path(name, **options | ({"attn_implementation": attention} if attention else {}))
-        if untie_head and model.config.tie_word_embeddings:  # FSDP2 cannot shard one tensor into two groups
-            head = model.get_output_embeddings()
-            head.weight = type(head.weight)(head.weight.detach().clone())
-            model.config.tie_word_embeddings = False
-        return model
+    def create_model(name: str, *, attn_implementation: str = "sdpa", **options: Any) -> Any:
+        return load_model(name, attention=attention or attn_implementation, untie_head=untie_head, **options)
 
     trainer_module.create_model_from_path = create_model
+    trainer_module.compute_flops_per_token = _flops_per_token
     trainer_module._reduce_metric = _reduce_metric
     trainer_module.AsyncRolloutWorker = RolloutWorker
     trainer_module.VLLMClient = Client

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 
 @dataclass(eq=False)
@@ -28,9 +30,14 @@ class MultiLora:
     y += ((x Aᵀ) * mine) Bᵀ. That is two small products a layer, however many adapters there are.
     """
 
-    def __init__(self, model: nn.Module, max_rank: int) -> None:
+    def __init__(self, model: Any, max_rank: int) -> None:
         self.max_rank = max_rank
-        self._layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear) and n != "lm_head"}
+        head = model.get_output_embeddings()
+        self._layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+        }
         self._active: list[Adapter] = []
         self._stacked: dict[str, tuple[tuple[int, ...], Tensor, Tensor]] = {}  # each rank's owner, Aᵀ and Bᵀ
         self._mine: dict[tuple[int, ...], Tensor] = {}  # by the ranks' owners, which most layers have in common
@@ -44,15 +51,23 @@ class MultiLora:
         if set(active) != set(self._active):
             self._active, self._stacked = active, {}
             for name in self._layers:
-                parts = [(i, *a.weights[name]) for i, a in enumerate(active) if a.weights and name in a.weights]
-                if parts:
-                    owner_of_rank = tuple(i for i, a, _ in parts for _ in range(len(a)))
-                    stacked_a, stacked_b = torch.cat([p[1] for p in parts]), torch.cat([p[2] for p in parts], dim=1)
-                    self._stacked[name] = (owner_of_rank, stacked_a.T, stacked_b.T)
+                self._stack(name)
         owners = torch.tensor([self._active.index(adapter) if adapter else -1 for adapter in adapters])
         owners = owners.repeat_interleave(torch.tensor(token_counts))[:, None]
         layouts = {owner_of_rank for owner_of_rank, _, _ in self._stacked.values()}
         self._mine = {layout: (owners == torch.tensor(layout)).to(self._like) for layout in layouts}
+
+    def _stack(self, layer: str) -> None:
+        owner_of_rank: list[int] = []
+        all_a, all_b = [], []
+        for owner, adapter in enumerate(self._active):
+            if adapter.weights and layer in adapter.weights:
+                a, b = adapter.weights[layer]
+                owner_of_rank += [owner] * len(a)
+                all_a.append(a)
+                all_b.append(b)
+        if owner_of_rank:
+            self._stacked[layer] = (tuple(owner_of_rank), torch.cat(all_a).T, torch.cat(all_b, dim=1).T)
 
     def _add_update(self, name: str, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         if name not in self._stacked:
@@ -78,7 +93,8 @@ class MultiLora:
         for key, name in names.items():
             if ".lora_A." in key and (layer := self._layers.get(name)):
                 a, b = tensors[key], tensors[key.replace(".lora_A.", ".lora_B.")]
-                if (len(b), a.shape[1]) != layer.weight.shape:
+                weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+                if (len(b), a.shape[1]) != weight.shape:
                     raise ValueError(f"The size of the adapter's {name} must match the size of the model's.")
                 weights[name] = (a.to(layer.weight), (b * scale).to(layer.weight))
         adapter.weights = weights

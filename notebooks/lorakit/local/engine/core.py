@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -23,6 +23,8 @@ class EngineConfig:
     """Named after vLLM's flags."""
 
     model: str
+    revision: str | None = None
+    tokenizer: str = ""  # the model's own, unless another folder is named
     served_model_name: str = ""
     dtype: str = "float32"
     max_model_len: int = 4096
@@ -40,6 +42,8 @@ class EngineConfig:
 
 @dataclass(eq=False)
 class Request:
+    """The caller fills the first four fields. The engine writes the results, and keeps its own state in the rest."""
+
     prompt: list[int]
     sampling: Sampling
     adapter: Adapter | None = None
@@ -61,18 +65,30 @@ class Request:
         return self.prompt + self.output
 
     @property
+    def uncomputed(self) -> int:
+        return len(self.prompt) + len(self.output) - self.computed
+
+    @property
     def namespace(self) -> tuple[str | None, str | None]:
         # The adapter's name and not its weights, as in vLLM: a reused name finds the old weights' cache.
         return self.adapter.name if self.adapter else None, self.cache_salt
 
 
 class Engine:
+    """One model with its adapters and cache. `add` requests and call `step` until they end, or use `generate`."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer, self._eos = load_tokenizer(config.model)
+        self.tokenizer, self._eos = load_tokenizer(config.tokenizer or config.model)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
-        options = {"dtype": config.dtype, "attn_implementation": attention.NAME}
-        self.model = AutoModelForCausalLM.from_pretrained(config.model, **options).to(config.device).eval()
+        model = AutoModelForCausalLM.from_pretrained(
+            config.model,
+            revision=config.revision,
+            dtype=config.dtype,
+            attn_implementation=attention.NAME,
+            use_kernels=False,  # they would come from the Hub, unpinned
+        )
+        self.model = model.to(config.device).eval()
         blocks = max(config.num_gpu_blocks_override, -(-config.max_model_len // config.block_size))
         self.pool = BlockPool(blocks, config.block_size)
         self._cache = attention.PagedCache(blocks * config.block_size, config.device)
@@ -107,27 +123,45 @@ class Engine:
         self._admit()
         if not self.running:
             return []
-        batch = sorted(self.running, key=lambda r: len(r.prompt) + len(r.output) - r.computed)
-        new = [r.tokens[r.computed :] for r in batch]
-        counts = [len(tokens) for tokens in new]
-        for adapter in {r.adapter for r in batch if r.adapter}:
+        batch = sorted(self.running, key=lambda request: request.uncomputed)
+        for adapter in {request.adapter for request in batch if request.adapter}:
             self._use(adapter)
-        self._lora.select([r.adapter for r in batch], counts)
-        self._cache.plan([r.slots[: r.computed + n] for r, n in zip(batch, counts, strict=True)], counts)
-        scored = [n if r.sampling.prompt_logprobs and not r.output else 1 for r, n in zip(batch, counts, strict=True)]
-        ids = torch.tensor([[token for tokens in new for token in tokens]])
-        positions = torch.tensor([[r.computed + i for r, n in zip(batch, counts, strict=True) for i in range(n)]])
-        kept = torch.tensor([i for end, n in zip(accumulate(counts), scored, strict=True) for i in range(end - n, end)])
-        ids, positions, kept = (part.to(self.config.device) for part in (ids, positions, kept))
-        output = self.model(ids, position_ids=positions, logits_to_keep=kept, use_cache=False, paged=self._cache)
-        rows = output.logits[0].float().split(scored)
-        for request, row, count in zip(batch, rows, counts, strict=True):
-            request.computed += count
+        rows = self._forward(batch)
+        for request, row in zip(batch, rows, strict=True):
+            request.computed += request.uncomputed
             if len(row) > 1:
                 self._score_prompt(request, row[:-1])
         self._extend(batch, torch.stack([row[-1] for row in rows]))
         self._retire()
         return batch
+
+    def _forward(self, batch: list[Request]) -> Sequence[torch.Tensor]:
+        """Each request's logits: of its last token, or of all its tokens if its prompt is to be scored."""
+        ids: list[int] = []
+        positions: list[int] = []
+        kept: list[int] = []
+        slots, counts, scored = [], [], []
+        for request in batch:
+            tokens = request.tokens
+            ids += tokens[request.computed :]
+            positions += range(request.computed, len(tokens))
+            slots.append(request.slots[: len(tokens)])
+            counts.append(request.uncomputed)
+            scores_prompt = request.sampling.prompt_logprobs and not request.output
+            scored.append(request.uncomputed if scores_prompt else 1)
+            kept += range(len(ids) - scored[-1], len(ids))
+        self._lora.select([request.adapter for request in batch], counts)
+        self._cache.plan(slots, counts)
+
+        device = self.config.device
+        with self._cache.in_use():
+            output = self.model(
+                torch.tensor([ids]).to(device),
+                position_ids=torch.tensor([positions]).to(device),
+                logits_to_keep=torch.tensor(kept).to(device),
+                use_cache=False,
+            )
+        return output.logits[0].float().split(scored)
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
         self._retire()

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Driver:
+    """Keep `run` going as a task. Handlers then call `generate`, and change the engine through `between_steps`."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.paused = False

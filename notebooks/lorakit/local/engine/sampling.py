@@ -9,6 +9,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's settings, under the names of vLLM's API."""
+
     max_tokens: int = 16
     temperature: float = 1.0
     top_k: int = 0
