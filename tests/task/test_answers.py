@@ -1,9 +1,12 @@
 import string
 
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lorakit.task.reward import doubtful_answers, is_correct
+from lorakit.errors import InputError
+from lorakit.task.gold import check_gold_answers
+from lorakit.task.reward import is_correct
 
 # The gold answer, then what is boxed.
 RIGHT = r"""
@@ -37,6 +40,10 @@ a + b + c | c+b+a
 2024-01-05 | \text{2024-01-05} | 2024/1/5
 8\!:\!34 \text{ p.m.} | 8:34 PM | 08:34
 3:4 | \frac{3}{4}
+9 | 9个 | 9千米 | 9\text{千克} | 9 人 | 9개 | 9 Äpfel | 9 метров | 9 किलो | 9 miles | 9 mm | 9 cents | 9 millimeters
+9千米 | 9 | 9 \text{千米}
+9万 | 9 \text{万}
+\frac{1}{2} | 0.5米 | \frac{1}{2}米
 -2 \text{ or } -12 | -12, -2
 """
 WRONG = r"""
@@ -54,6 +61,11 @@ no | on
 cat, dog | act, god
 5 m | 5 km | 5km | 5\text{ km} | 5 m^2 | 5 \text{ ms}
 5 mW | 5 MW
+9 | 9\text{亿} | 9万 | 9万元 | 9千 | 9千万 | 9个半 | 9만 | 9만원 | 9 Millionen | 9 \text{ Mio.} | 9 millones | 9 mil
+9 | 9 Million | 9 млн | 9 тысяч | 9 लाख | 9 lakh | 9 dozen | 9 مليون | 9k | 9 \text{ billion dollars}
+9万 | 9 | 9亿
+9 million | 9 | 9 billion
+9千米 | 9米
 30^\circ C | 30^\circ F
 \$5 | 5 \text{ cents}
 2s | 2 | 2t
@@ -113,6 +125,27 @@ def test_a_shuffled_word_is_never_accepted(form, word, data):
     assert not accepted(form.replace("#", word), form.replace("#", shuffled))
 
 
+def doubtful_answers(answers):
+    """Among many plain ones."""
+    return check_gold_answers([*answers, *["1"] * 100])
+
+
+@pytest.mark.parametrize(
+    "gold", ["#### 73", "Ans. 73", "**73**", "<answer>73</answer>", "**Final answer:** 73", "The answer is 73", "{73"]
+)
+def test_even_one_gold_answer_that_the_right_value_cannot_earn_is_refused(gold):
+    assert not accepted(gold, "73")
+    with pytest.raises(InputError, match=r"^1 of the answers"):
+        doubtful_answers([["7", gold]])
+
+
+@pytest.mark.parametrize("gold", ["She has 18 eggs left over.", "1250,5", '{"target": 24}'])
+def test_a_set_with_over_a_tenth_of_doubtful_answers_is_refused(gold):
+    assert len(check_gold_answers([gold, *"123456789"])) == 1
+    with pytest.raises(InputError, match=r"^2 of the answers"):
+        check_gold_answers([gold, gold, *"123456789"])
+
+
 def test_gold_answers_that_are_prose_or_have_two_readings_are_counted():
     clear = ["7", "1,234", "1, 2", "0,1", "(1,25)", r"\text{two lines}", "a + b + c + d", r"\pi \cdot \sin x \cos y"]
     assert doubtful_answers(clear) == []
@@ -123,11 +156,11 @@ def test_gold_answers_that_are_prose_or_have_two_readings_are_counted():
 
 
 def test_gold_answers_with_a_label_or_a_short_sentence_around_the_value_are_counted():
-    never_matched = ["The total is 1108.", "Answer: 1108", "**Final answer:** 1108", "It is 1108", "She has $1108"]
+    never_matched = ["The total is 1108.", "Total: 1108", "**In all:** 1108", "It is 1108", "She has $1108"]
     assert not any(accepted(gold, "1108") for gold in never_matched)
     clear = ["October 30", "5 square meters", "New York", "x = 5", "8:34 PM", "3:4", r"\text{Route 66}", r"\{1, 2\}"]
     assert doubtful_answers(clear) == []
-    prose, objects = doubtful_answers([*never_matched, "Answer: B", ["7", '{"target": 24}']])
+    prose, objects = doubtful_answers([*never_matched, "Choice: B", ["7", '{"target": 24}']])
     assert prose.startswith("6 of the answers") and "a reward of your own" in objects
 
 

@@ -305,7 +305,7 @@ def test_the_prompts_kept_are_those_that_fit_when_each_is_tokenised(change, monk
     sizes = [len(prompt_ids(tokenizer, problem)) for problem in problems]
     for room in {size - less for size in sizes for less in (0, 1)} - {min(sizes) - 1}:
         fitting = [problem for problem, size in zip(problems, sizes, strict=True) if size <= room]
-        assert that_fit(problems, tokenizer, room + 8, 8) == fitting
+        assert that_fit(problems, tokenizer, room + 8, 8, most_left_out=1) == fitting
 
 
 def test_prompts_are_measured_in_tokens_when_tokens_merge():
@@ -318,7 +318,7 @@ def test_prompts_are_measured_in_tokens_when_tokens_merge():
     sizes = [len(prompt_ids(tokenizer, each)) for each in problems]
     for room in set(sizes):
         fitting = [problem for problem, size in zip(problems, sizes, strict=True) if size <= room]
-        assert that_fit(problems, tokenizer, room + 8, 8) == fitting
+        assert that_fit(problems, tokenizer, room + 8, 8, most_left_out=1) == fitting
 
 
 def test_a_prompt_that_the_template_refuses_is_named():
@@ -352,7 +352,8 @@ def test_gsm8k_loads_with_no_settings_and_unused_columns_are_named(tmp_path):
         ("How many?" + ASK_FOR_BOX, "1,234")
     ]
     assert lines == ["Columns that are not used: idx."]
-    assert pairs(load_problems(tmp_path / "a.jsonl", prompt_column="question")) == [("How many?", row["answer"])]
+    named = load_problems(tmp_path / "a.jsonl", prompt_column="question", answer_column="answer")
+    assert named == load_problems(tmp_path / "a.jsonl")
 
 
 def test_any_listed_answer_is_accepted_and_the_column_has_one_type(tmp_path):
@@ -382,3 +383,62 @@ def test_folders_from_save_to_disk(tmp_path):
     assert pairs(load_problems(tmp_path, "test")) == pairs(load_problems(tmp_path / "test")) == [("a", "1")]
     with pytest.raises(InputError, match=r"no split 'train'.*test"):
         load_problems(tmp_path)
+
+
+def test_a_slice_of_a_file_is_refused_and_one_of_a_data_set_is_taken(tmp_path):
+    with pytest.raises(InputError, match=r"read whole.*'train\[:80%\]'.*a file of its own"):
+        saved(tmp_path, "a.csv", CSV, split="train[:80%]")
+    rows = datasets.Dataset.from_list([{"prompt": "a", "answer": str(number)} for number in range(5)])
+    rows.save_to_disk(tmp_path / "saved")
+    with pytest.raises(InputError, match="read whole"):
+        load_problems(tmp_path / "saved", "train[:80%]")
+    rows.to_parquet(tmp_path / "hub/data/train.parquet")
+    assert pairs(load_problems(tmp_path / "hub", "train[80%:]")) == [("a", "4")]
+
+
+def asking(*texts):
+    return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+
+
+def test_over_a_tenth_of_long_prompts_is_refused_with_the_context_that_fits():
+    tokenizer = AutoTokenizer.from_pretrained(toy.MODEL)
+    assert len(that_fit(asking(*"123456789", "a" * 300), tokenizer, 256, 8)) == 9
+    problems = asking(*"123456", *["a" * 300] * 94)
+    enough = len(prompt_ids(tokenizer, problems[-1])) + 8
+    with pytest.raises(InputError, match=f"94 of the 100 prompts.*context={enough} fits them all"):
+        that_fit(problems, tokenizer, 256, 8)
+    assert that_fit(problems, tokenizer, enough, 8) == problems
+
+
+def test_a_huge_prompt_is_left_out_without_being_tokenised_whole(monkeypatch):
+    tokenizer, sizes = AutoTokenizer.from_pretrained(toy.MODEL), []
+    encode = tokenizer._encode_plus
+
+    def measured(text, **options):
+        sizes.append(len(str(text)))
+        return encode(text, **options)
+
+    monkeypatch.setattr(tokenizer, "_encode_plus", measured)
+    problems = asking(*"123456789", "word " * 600_000)
+    assert that_fit(problems, tokenizer, 256, 8) == problems[:9] and max(sizes) < 100_000
+
+
+def test_a_form_feed_is_text(tmp_path):
+    text = "The end.\fchapter two\ba"
+    assert pairs(load(tmp_path, json.dumps({"prompt": text, "answer": 1}))) == [(text, "1")]
+
+
+@pytest.mark.parametrize("prompt", ["", None, " ", [{"role": "user", "content": ""}]])
+def test_a_prompt_may_be_empty_only_for_an_environment(tmp_path, prompt):
+    row = json.dumps({"prompt": prompt, "level": 1})
+    problems = saved(tmp_path, "a.jsonl", row, own_reward=True, empty_prompts=True)
+    assert problems == [{"prompt": [{"role": "user", "content": ""}], "level": 1}]
+    with pytest.raises(InputError, match="line 1: needs"):
+        saved(tmp_path, "a.jsonl", row, own_reward=True)
+
+
+@pytest.mark.parametrize("own_reward", [False, True])
+def test_a_tools_column_is_said_not_to_reach_the_model(tmp_path, own_reward):
+    lines = []
+    saved(tmp_path, "a.csv", "prompt,answer,Tools\na,1,search\n", own_reward=own_reward, say=lines.append)
+    assert "The model never sees the column `tools`" in lines[-1]

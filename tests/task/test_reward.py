@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from lorakit.task import reward
+from lorakit.task import algebra
+from lorakit.task.brief import brief
 from lorakit.task.reward import BoxedReward, is_correct, last_boxed
 
 
@@ -59,26 +60,59 @@ def test_any_stop_token_ends_a_completion(stop_tokens):
     assert [BoxedReward(2, stop_tokens).finished([5, last]) for last in (0, 1, 5)] == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("reply", "answer", "reward"),
+    [
+        ("Lisbon.", "lisbon", 1),
+        ("They all met in New York City.", "New York", 1),
+        ("They all met up in New York City.", "New York", 0.25),
+        ("A lampshade", "lamp", 0),
+        ("It is -3.5.", ["3.5", "5"], 0),
+        ("Lima", ["Oslo", "Lima"], 1),
+        ("", "+", 0),
+        ("首都是北京。", "北京", 1),
+        ("首都是南京。", "北京", 0),
+        ("我想了很久，最后觉得这个问题的答案是北京。", "北京", 0.25),
+        ("答案是51个", "51", 1),
+        ("수도는 서울입니다.", "서울", 1),
+        ("เมืองหลวงคือกรุงเทพ", "กรุงเทพ", 1),
+        ("काम", "कौम", 0),
+        ("यह काम है।", "काम", 1),
+        ("Cafe\u0301", "café", 1),
+        ("İZMİR", "İzmir", 1),
+        ("51", "51.0", 1),
+        ("It is 1,250.", "1250", 1),
+        ("٥١", "51", 1),
+        ("510", "51.0", 0),
+        ("10-12", "12", 1),
+        ("C", "C++", 0),
+        ("<think>Maybe Lima or Quito or", "Lima", 0),
+    ],
+)
+def test_brief_pays_for_the_answer_in_few_words(reply, answer, reward):
+    assert brief([[{"role": "assistant", "content": reply}]], [answer]) == [reward]
+
+
 def test_a_grader_that_times_out_or_dies_is_counted_and_grading_goes_on(monkeypatch, caplog):
-    monkeypatch.setattr(reward, "CPU_LIMIT_S", 0.5)
-    monkeypatch.setattr(reward, "_grader", reward._Grader())
+    monkeypatch.setattr(algebra, "CPU_LIMIT_S", 0.5)
+    monkeypatch.setattr(algebra, "grader", algebra.Grader())
     with ThreadPoolExecutor(2) as threads:
         verdicts = list(threads.map(is_correct, [r"\boxed{9^{9^{9^9}}}", r"\boxed{2^3}"], ["8", "8"], timeout=120))
-    assert verdicts == [False, True] and reward.grader_failures() == 1
+    assert verdicts == [False, True] and algebra.grader.failures == 1
     assert is_correct(r"\boxed{2^3}", "8")
-    reward._grader._child.kill()
-    reward._grader._child.wait()
-    assert is_correct(r"\boxed{2^3}", "8") and reward.grader_failures() == 2
-    reward._grader.close()
+    algebra.grader._child.kill()
+    algebra.grader._child.wait()
+    assert is_correct(r"\boxed{2^3}", "8") and algebra.grader.failures == 2
+    algebra.grader.close()
     (warning,) = caplog.messages
     assert "ran past 0.5 s" in warning and "9^{9^{9^9}}" in warning
 
 
 def test_plain_answers_need_no_math_verify():
     code = (
-        "import sys; from lorakit.task import reward as r; r.doubtful_answers(['1 234']);"
+        "import sys; from lorakit.task import gold, reward as r; gold.check_gold_answers(['1/2']);"
         "[r.is_correct('\\\\boxed{%s}' % a, b) for a, b in [('07', '7'), ('1.5', '2'), ('cat', 'act'), ('5 m', '5')]];"
-        "assert r._grader._child is None and not {'math_verify', 'sympy'} & set(sys.modules)"
+        "assert r.algebra.grader._child is None and not {'math_verify', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -93,7 +127,7 @@ def test_every_sanity_answer_is_accepted_and_wrong_ones_are_not(sanity_rows):
     answers = [row["answer"] for row in sanity_rows]
     assert len(answers) == 1460
     assert [gold for gold in answers if not is_correct(f"So \\boxed{{{gold}}}.", gold)] == []
-    assert [gold for gold in answers if not reward._grader.equivalent(gold, gold)] == []  # not by text alone
+    assert [gold for gold in answers if not algebra.grader.equivalent(gold, gold)] == []  # not by text alone
     assert [gold for gold in answers if is_correct(f"\\boxed{{{gold}}}, no: \\boxed{{987654}}", gold)] == []
     others = pairwise(answers)
     accepted = [(a, b) for a, b in others if a != b and is_correct(f"\\boxed{{{a}}}", b)]

@@ -17,7 +17,6 @@ from lorakit.launch.task import load_held_out, load_task
 from lorakit.task import calls
 from lorakit.task.chat import Chat, Turn
 from lorakit.task.replies import load_tokenizer
-from lorakit.task.reward import brief
 from lorakit.task.scores import _grade_in_time, summarise
 from lorakit.task.tools import Toolbox
 from lorakit.task.user_reward import reward_of
@@ -191,22 +190,6 @@ def test_a_process_for_users_code_has_no_gpu_or_rank_and_ends_if_it_freezes():
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=120)
     assert not of_a_rank & set(done.stdout.split()) and done.stdout.endswith("''\n")
     assert done.returncode == 1 and "in match" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "reward"),
-    [
-        ("Lisbon.", "lisbon", 1),
-        ("They all met in New York City.", "New York", 1),
-        ("They all met up in New York City.", "New York", 0.25),
-        ("A lampshade", "lamp", 0),
-        ("It is -3.5.", ["3.5", "5"], 0),
-        ("Lima", ["Oslo", "Lima"], 1),
-        ("", "+", 0),
-    ],
-)
-def test_brief_pays_for_the_answer_in_few_words(reply, answer, reward):
-    assert brief([[{"role": "assistant", "content": reply}]], [answer]) == [reward]
 
 
 def test_only_the_boxed_reward_asks_for_a_box(tmp_path):

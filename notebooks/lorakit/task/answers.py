@@ -4,9 +4,11 @@ math-verify takes `listen` for a product and a date for a difference, and drops 
 """
 
 import re
-from collections.abc import Iterable
+import unicodedata
 from decimal import Decimal
 from typing import Any
+
+from .magnitudes import holds_a_magnitude
 
 _RESPELLINGS: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d{3}(?!\d))"), ""),
@@ -47,26 +49,9 @@ _UNIT_TOKEN = re.compile(r"\^-?\d|[^\W\d²³]+|\d+|\S")
 _UNIT_START = re.compile(rf"(?<=[\d}})\]a-z]) *{_FONT}\{{|(?:(?<=[\d}}])|(?<=\\pi)) *[^\W\d]|[°€]")
 _UNIT = re.compile(r"_\d+|(?:[^\W\d_]|[°€/. ]|\^-?\d)+")
 _PART_OF_THE_VALUE = re.compile(
-    r"^[ie]$|\b(?:or|not|half|hundred|thousand|(?:m|b|tr)illion|percent(?:age)?"
+    r"^[ie]$|\b(?:or|not|half|percent(?:age)?"
     r"|January|February|March|April|May|June|July|August|September|October|November|December)s?\b"
 )
-
-_TWO_NUMBERS = re.compile(  # 1250,5 and 1.250,5 and 1 234, but not 1,234 or the list 0,1
-    r"^-?(?:(?!\d{1,3},\d{3}$|\d,\d$)\d+,\d+|\d{1,3}(?:\.\d{3})+,\d+|\d+(?:\s\d+)+(?:[.,]\d+)?)$"
-)
-_GROUPED_BY_POINTS = re.compile(r"^-?[1-9]\d{0,2}(?:\.\d{3})+$")
-_TWO_DATES = re.compile(r"^(?:0?\d|1[0-2])([/.-])(?:0?\d|1[0-2])\1\d\d(?:\d\d)?$")
-_PROSE = re.compile(
-    r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"  # four words, with little between them
-    r"|^\W*(?:[^\W\d_]{2,} )*[^\W\d_]{2,}(?::[\s\d*]| is | are | [^\W\d_]{2,} \W{0,2}\d)"  # Answer: 4, She has 4
-)
-_DOUBTS = {
-    _TWO_NUMBERS: "can be read as one number or as two; write a number as 1250.5, and a list as 1250, 5",
-    _GROUPED_BY_POINTS: "are read as decimals; if the points mark thousands, remove them",
-    _TWO_DATES: "are dates that can be read day first or month first; a reply must use the same order",
-    _PROSE: "are prose or have a label, which the boxed reward accepts only word for word; keep the value alone",
-    re.compile(r"""^\[?\{\s*["']"""): "are objects written as text, which need a reward of your own",
-}
 
 
 def tidy(text: str) -> str:
@@ -88,6 +73,8 @@ def same_as_written(answer: str, gold: str) -> bool | None:
         return _text_parts(answer) == _text_parts(gold)
     if answer.split() == gold.split():
         return True
+    if holds_a_magnitude(answer) or holds_a_magnitude(gold):  # math-verify would drop it
+        return _text_parts(answer) == _text_parts(gold)
     return None
 
 
@@ -99,19 +86,6 @@ def without_units(answer: str, gold: str) -> tuple[str, str] | None:
     if answer_unit and gold_unit and answer_unit != gold_unit:
         return None
     return answer, gold
-
-
-def doubtful_answers(answers: Iterable[str | list[str]]) -> list[str]:
-    """Warnings about gold answers that a right reply may fail to match: one sentence for each kind."""
-    lists = ([answer] if isinstance(answer, str) else answer for answer in answers)
-    texts = [text for accepted in lists for text in accepted if not text.isalnum()]
-    if not all(_GROUPED_BY_POINTS.match(text) for text in texts if "." in text):  # beside 0.5, 1.250 is a decimal too
-        texts = [text for text in texts if not _GROUPED_BY_POINTS.match(text)]
-    warnings = []
-    for pattern, doubt in _DOUBTS.items():
-        if found := list(filter(pattern.search, texts)):
-            warnings.append(f"{len(found):,} of the answers, such as {found[0][:60]!r}, {doubt}.")
-    return warnings
 
 
 def _number(text: str) -> Decimal | None:
@@ -128,6 +102,11 @@ def _same_number(answer: Decimal, gold: Decimal) -> bool:
 
 def _without_fonts(text: str) -> str:
     return re.sub(_FONT + r"\{([^{}]*)\}", r"\1", text).strip()
+
+
+def _without_marks(text: str) -> str:
+    """`\\w` does not match the vowel signs of Hindi or Thai."""
+    return "".join(each for each in text if not unicodedata.category(each).startswith("M"))
 
 
 def _words(text: str) -> bool:
@@ -158,7 +137,9 @@ def _split_unit(text: str, expected: bool = False) -> tuple[str, list[str]]:
 def _unit(written: str, value: str, expected: bool) -> list[str]:
     """What is written after the value, as a unit. Empty if it is none."""
     plain = re.sub(r"[{}]", "", _without_fonts(written)).replace("\\cdot", " ").strip()
-    if not _UNIT.fullmatch(plain) or _PART_OF_THE_VALUE.search(plain) or _words(_without_fonts(value)):
+    if not _UNIT.fullmatch(_without_marks(plain)) or _words(_without_fonts(value)):
+        return []
+    if _PART_OF_THE_VALUE.search(plain) or holds_a_magnitude(plain):
         return []
     tokens = _UNIT_TOKEN.findall(plain.replace(".", ""))
     if not tokens or value.count("{") != value.count("}"):
@@ -173,6 +154,8 @@ def _unit(written: str, value: str, expected: bool) -> list[str]:
 
 def _is_unit(letters: str, value: str, set_apart: bool) -> bool:
     """Whether bare letters after a value are a unit. They are in 2 s, 2km and 2 eggs, but not in 2s, 2 x or 2xy."""
+    if unicodedata.category(letters[0]) == "Lo":  # a script with no capitals, in which no variable is written
+        return True
     after_a_number = set_apart and _number(value) is not None
     if len(letters) == 1 and letters.isalpha():
         return after_a_number and letters in "mgshlLCFJKNVWA"

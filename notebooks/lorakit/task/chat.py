@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from ..recipe import Recipe
 from .calls import call_tool
 from .prompts import Message
-from .replies import reply_text
+from .replies import as_written, reply_text
 
 BROKEN_OFF = {  # the other endings are `stop` and `length`
     "tool_error": "a tool call failed",
@@ -18,6 +18,7 @@ BROKEN_OFF = {  # the other endings are `stop` and `length`
     "context": "the conversation outgrew the context",
     "too_many_calls": "the calls passed trl.max_tool_calling_iterations",
 }
+_END_OF_A_PROMPT = 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,21 @@ class Chat:
         return self.tokenizer.apply_chat_template(messages, **options, **self.template_options)
 
     def message(self, ids: list[int], prompt_ids: list[int]) -> Message:
+        """The reply as a reward reads it. A thought is never its `content`, even one that was cut off."""
+        message = self._read(ids, prompt_ids)
+        if message.get("reasoning_content") or not self._opens_a_thought(prompt_ids):
+            return message
+        thought, closed, answer = reply_text(self.tokenizer, ids, self.stops).partition("</think>")
+        if closed and self.parse:
+            return message
+        return {"role": "assistant", "reasoning_content": thought.strip(), "content": answer.strip()}
+
+    def _opens_a_thought(self, prompt_ids: list[int]) -> bool:
+        return self.tokenizer.decode(prompt_ids[-_END_OF_A_PROMPT:]).rstrip().endswith("<think>")
+
+    def _read(self, ids: list[int], prompt_ids: list[int]) -> Message:
         if not self.parse:
-            return self._as_written(ids)
+            return self._unparsed(ids)
         stopped = bool(ids) and ids[-1] in self.stops
         message = self._parsed(ids, prompt_ids)
         if stopped and ids[-1] != self.stops[0] and not message.get("tool_calls"):
@@ -58,10 +72,10 @@ class Chat:
             message = self.parse(self.tokenizer, ids, prompt_ids)
             to_json(message)  # refuses a call with a lone surrogate, or nested too deeply to be sent on
         except (RecursionError, ValueError):
-            return self._as_written(ids)
+            return self._unparsed(ids)
         return message | {"content": message["content"].strip()}
 
-    def _as_written(self, ids: list[int]) -> Message:
+    def _unparsed(self, ids: list[int]) -> Message:
         return {"role": "assistant", "content": reply_text(self.tokenizer, ids, self.stops)}
 
 
@@ -101,9 +115,10 @@ class Conversation:
         return [token for turn in self.turns for token in turn.ids]
 
     @property
-    def _written(self) -> str:
-        """All that the model wrote, a turn a line, before any parser has seen it."""
-        return "\n".join(reply_text(self.chat.tokenizer, turn.ids, self.chat.stops) for turn in self.turns)
+    def written(self) -> str:
+        """All that the model wrote, a turn a line, untrimmed and before any parser has seen it."""
+        tokenizer, stops = self.chat.tokenizer, self.chat.stops
+        return "\n".join(as_written(tokenizer, turn.ids, stops, turn.prompt_ids) for turn in self.turns)
 
     @property
     def replica(self) -> int | None:

@@ -5,13 +5,14 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from .lengths import Problem, Say, prompt_ids, that_fit
-from .prompts import to_messages, with_system_prompt
+from .prompts import Message, to_messages, with_system_prompt
 from .tables import plain, read_table
 
 __all__ = ["ASK_FOR_BOX", "Problem", "load_problems", "prompt_ids", "save_problems", "that_fit"]
@@ -42,54 +43,32 @@ def load_problems(
     also_boxed: bool = False,
     say: Say | None = None,
     ask_for_box: bool = True,
+    empty_prompts: bool = False,
 ) -> list[Problem]:
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
     With `own_reward` the other columns are kept, and the set need have no answers unless `also_boxed` is set.
+    `empty_prompts` is for an environment, which may write the whole prompt.
     `say` gets progress lines, warnings, and the names of columns that are left out.
     """
-    boxed = also_boxed or not own_reward
-    # A reward of one's own gets `final_answer` under that name.
-    usual_answers = ["answer", "reward_model.ground_truth", *(["final_answer"] if boxed else [])]
-    answer_names = [_name(answer_column)] if answer_column else usual_answers
-    prompt_names = [_name(prompt_column)] if prompt_column else ["prompt", "problem", "question"]
+    reader = _RowReader(
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        prompt_suffix=prompt_suffix,
+        system_prompt=system_prompt,
+        keeps_columns=own_reward,
+        boxed=also_boxed or not own_reward,
+        ask_for_box=ask_for_box,
+        empty_prompts=empty_prompts,
+    )
     problems: list[Problem] = []
-    unused: set[str] = set()
-
-    def read(row: Any) -> Problem:
-        if not isinstance(row, dict):
-            raise InputError("expected an object with a prompt and an answer.")
-        prompt_key, prompt = _pick(row, prompt_names)
-        answer_key, answer = _pick(row, answer_names)
-        like_gsm8k = not prompt_column and _name(prompt_key) == "question"
-        if like_gsm8k and isinstance(answer, str):
-            answer = _WORKING.sub("", answer)
-        _refuse_a_total(prompt or next(iter(row.values())), answer)
-        is_bare = like_gsm8k or _name(prompt_key) == "problem"
-        messages = to_messages(prompt, prompt_suffix, ASK_FOR_BOX if is_bare and ask_for_box else "")
-        if not messages:
-            names = " or ".join(f"`{name}`" for name in reversed(prompt_names))
-            found = _what_is_there(row, prompt, "prompt_column")
-            raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
-        problem: Problem = {"prompt": with_system_prompt(messages, system_prompt)}
-        if answer_key:
-            problem["answer"] = _answer(answer_key, answer, boxed)
-        for name, key in _keys_by_name(tuple(row)).items():
-            if key in (prompt_key, answer_key):
-                continue
-            if own_reward and name not in TRLS_OWN_NAMES:
-                problem[name] = plain(row[key])
-            elif not prompt_key.startswith(f"{name}.") and not answer_key.startswith(f"{name}."):
-                unused.add(key)
-        json.dumps(problem, ensure_ascii=False).encode()  # JSON can spell text that no tokenizer or record takes
-        return problem
-
-    needs_answers, first_unanswered = bool(answer_column) or boxed, ""
-    for place, row in read_table(source, prompt_names + answer_names, split, subset):
-        if isinstance(row, dict) and not _filled(row):
+    needs_answers = bool(answer_column) or reader.boxed
+    first_unanswered = ""
+    for place, row in read_table(source, reader.prompt_names + reader.answer_names, split, subset):
+        if isinstance(row, dict) and not _filled(row) and not (row and empty_prompts):
             continue
         try:
-            problems.append(read(row))
+            problems.append(reader.read(row))
         except UnicodeEncodeError as error:
             half = error.object[error.start]
             raise InputError(f"{source}, {place}: {half!r} is half of a character, such as a cut emoji.") from None
@@ -98,17 +77,86 @@ def load_problems(
         if "answer" in problems[-1]:
             needs_answers = True
         elif not first_unanswered:
-            first_unanswered = f"{place}: `{answer_names[0]}` is empty. {_what_is_there(row, None, 'answer_column')}"
+            found = _what_is_there(row, None, "answer_column")
+            first_unanswered = f"{place}: `{reader.answer_names[0]}` is empty. {found}"
         if needs_answers and first_unanswered:
             raise InputError(f"{source}, {first_unanswered}")
         if say and len(problems) % PROGRESS_EVERY == 0:
             say(f"Read {len(problems):,} problems.")
     if not problems:
         raise InputError(f"{source} holds no problems.")
-    if say:
-        _say_what_is_amiss(problems, unused, say)
     _make_alike(problems)
+    if say:
+        _say_what_is_amiss(problems, reader.unused, say)
     return problems
+
+
+@dataclass
+class _RowReader:
+    """Makes a problem of each row, and gathers in `unused` the columns that nothing will see."""
+
+    prompt_column: str
+    answer_column: str
+    prompt_suffix: str
+    system_prompt: str
+    keeps_columns: bool
+    boxed: bool
+    ask_for_box: bool
+    empty_prompts: bool
+    unused: set[str] = field(default_factory=set)
+
+    @functools.cached_property
+    def prompt_names(self) -> list[str]:
+        return [_name(self.prompt_column)] if self.prompt_column else ["prompt", "problem", "question"]
+
+    @functools.cached_property
+    def answer_names(self) -> list[str]:
+        if self.answer_column:
+            return [_name(self.answer_column)]
+        usual = ["answer", "reward_model.ground_truth"]
+        return [*usual, "final_answer"] if self.boxed else usual  # a reward of one's own gets it under that name
+
+    def read(self, row: Any) -> Problem:
+        if not isinstance(row, dict):
+            raise InputError("expected an object with a prompt and an answer.")
+        prompt_key, prompt = _pick(row, self.prompt_names)
+        answer_key, answer = _pick(row, self.answer_names)
+        is_question = _name(prompt_key) == "question"
+        like_gsm8k = is_question and isinstance(answer, str) and bool(_WORKING.match(answer))
+        if like_gsm8k:
+            answer = _WORKING.sub("", answer)
+        _refuse_a_total(prompt or next(iter(row.values())), answer)
+
+        is_bare = like_gsm8k or _name(prompt_key) == "problem" or (is_question and not self.prompt_column)
+        problem: Problem = {"prompt": self._messages(row, prompt, is_bare)}
+        if answer_key:
+            problem["answer"] = _answer(answer_key, answer, self.boxed)
+        problem |= self._other_columns(row, prompt_key, answer_key)
+        json.dumps(problem, ensure_ascii=False).encode()  # JSON can spell text that no tokenizer or record takes
+        return problem
+
+    def _messages(self, row: Row, prompt: Any, is_bare: bool) -> list[Message]:
+        request = ASK_FOR_BOX if is_bare and self.ask_for_box else ""
+        messages = to_messages(prompt, self.prompt_suffix, request, self.empty_prompts)
+        if self.empty_prompts and prompt is None and set(map(_name, row)) & set(self.prompt_names):
+            messages = to_messages("", self.prompt_suffix, may_be_empty=True)
+        if not messages:
+            names = " or ".join(f"`{name}`" for name in reversed(self.prompt_names))
+            found = _what_is_there(row, prompt, "prompt_column")
+            raise InputError(f"needs {names}, as text or as messages with a role and a content. {found}")
+        return with_system_prompt(messages, self.system_prompt)
+
+    def _other_columns(self, row: Row, *taken: str) -> Row:
+        kept = {}
+        for name, key in _keys_by_name(tuple(row)).items():
+            is_the_empty_prompt = name in self.prompt_names and row[key] in (None, "")
+            if key in taken or (is_the_empty_prompt and self.empty_prompts):
+                continue
+            if self.keeps_columns and name not in TRLS_OWN_NAMES:
+                kept[name] = plain(row[key])
+            elif not any(each.startswith(f"{name}.") for each in taken):
+                self.unused.add(key)
+        return kept
 
 
 def save_problems(problems: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -143,8 +191,11 @@ def _make_alike(problems: list[Problem]) -> None:
 def _say_what_is_amiss(problems: list[Problem], unused: set[str], say: Say) -> None:
     if names := sorted(unused - {"", "pass_rate"}):  # `filter` adds that one
         say(f"Columns that are not used: {', '.join(names)}.")
-    marks = [mark[0] for problem in problems if (mark := _TEMPLATED.search(problem["prompt"][-1]["content"]))]
-    if marks:
+    if "tools" in {*problems[0], *map(_name, unused)}:
+        say("The model never sees the column `tools`. It is offered only the recipe's tools and environment.")
+    last_messages = (problem["prompt"][-1]["content"] for problem in problems)
+    marks = [mark[0] for mark in map(_TEMPLATED.search, last_messages) if mark]
+    if marks:  # those of the model's own template are refused, once it is known
         say(
             f"Warning: {len(marks):,} of the prompts seem to hold a chat template already, as in {marks[0][:40]!r}, "
             "and the model's own would go around it. Keep only the user's words, and put the rest in system_prompt."

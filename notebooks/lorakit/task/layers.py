@@ -3,12 +3,12 @@
 from typing import Any
 
 
-def _skeleton(model: str) -> tuple[Any, str]:
+def _skeleton(model: str, revision: str | None = None) -> tuple[Any, str]:
     """The model that TRL will load, with no weights, and the name of its text model."""
     import torch
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
     known = [name for name in config.architectures or [] if hasattr(transformers, name)]
     build = getattr(transformers, known[0]) if known else transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):
@@ -17,22 +17,22 @@ def _skeleton(model: str) -> tuple[Any, str]:
     return whole, next(name for name, part in parts if part.config is whole.config.get_text_config())
 
 
-def text_model_name(model: str) -> str:
+def text_model_name(model: str, revision: str | None = None) -> str:
     """Where the text model lies in one that also sees images. Empty for a model of text alone."""
-    return _skeleton(model)[1]
+    return _skeleton(model, revision)[1]
 
 
-def adaptable_layers(model: str) -> list[str]:
+def adaptable_layers(model: str, revision: str | None = None) -> list[str]:
     """The full names of the text model's linear layers, without the output head."""
-    return list(layer_shapes(model))
+    return list(layer_shapes(model, revision))
 
 
-def layer_shapes(model: str) -> dict[str, tuple[int, int]]:
+def layer_shapes(model: str, revision: str | None = None) -> dict[str, tuple[int, int]]:
     """Each adaptable layer's numbers of inputs and outputs."""
     import torch
     from transformers.pytorch_utils import Conv1D
 
-    whole, inside = _skeleton(model)
+    whole, inside = _skeleton(model, revision)
     head = whole.get_output_embeddings()
     shapes = {}
     for name, part in whole.named_modules():

@@ -10,6 +10,8 @@ from ..errors import InputError
 
 BATCH = 256
 PROGRESS_EVERY = 100 * BATCH
+MOST_LEFT_OUT = 0.1  # with more, what is left is another data set than the user believes
+CHARACTERS_AT_ONCE = 200_000  # tokenising takes some 250 bytes of memory for each
 
 Problem = dict[str, Any]  # `prompt`, `answer`, and for a reward of one's own any other column
 Say = Callable[[str], object]
@@ -21,28 +23,69 @@ def prompt_ids(tokenizer: Any, problem: Problem, **options: Any) -> list[int]:
 
 
 def that_fit(
-    problems: Sequence[Problem], tokenizer: Any, context: int, max_tokens: int, say: Say | None = None, **options: Any
+    problems: Sequence[Problem],
+    tokenizer: Any,
+    context: int,
+    max_tokens: int,
+    say: Say | None = None,
+    most_left_out: float = MOST_LEFT_OUT,
+    **options: Any,
 ) -> list[Problem]:
     """Leave out prompts with no room for a completion, which a replica would refuse. `options` are the template's."""
     room = context - max_tokens
-    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
-    is_byte_level = _is_byte_level(tokenizer)
     lengths: list[int] = []
+    is_byte_level = _is_byte_level(tokenizer)
     for start in range(0, len(problems), BATCH):
         if say and start and start % PROGRESS_EVERY == 0:
             say(f"Measured {start:,} of {len(problems):,} prompts.")
         batch = problems[start : start + BATCH]
         try:
-            chats = [problem["prompt"] for problem in batch]
-            sizes = _sizes_in_bytes(apply(chats, tokenize=False), room) if is_byte_level else []
-            lengths += sizes or map(len, apply(chats))
+            lengths += _lengths(batch, tokenizer, room, is_byte_level, options)
         except Exception:  # a template may raise anything; one at a time, the problem can be named
-            lengths += [_length(one, tokenizer, number, options) for number, one in enumerate(batch, start + 1)]
+            for number, problem in enumerate(batch, start + 1):
+                _refuse_if_it_raises(problem, tokenizer, number, options)
+            raise
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= room]
-    if not kept:
-        cause = f"the shortest has {min(lengths)} tokens, and max_tokens={max_tokens} more must fit in {context=}"
-        raise InputError(f"No prompt fits: {cause}. Raise context or lower max_tokens.")
+    if len(problems) - len(kept) > most_left_out * len(problems) or not kept:
+        raise InputError(_too_long(sorted(lengths), context, max_tokens))
     return kept
+
+
+def _too_long(lengths: list[int], context: int, max_tokens: int) -> str:
+    count = sum(length + max_tokens > context for length in lengths)
+    enough = lengths[-1 - int(MOST_LEFT_OUT * len(lengths))] + max_tokens
+    cure = f"context={enough} fits them all"
+    if enough < lengths[-1] + max_tokens:
+        cure = f"context={enough} fits nine in ten, which is enough, and about {lengths[-1] + max_tokens} fits all"
+    return (
+        f"{count:,} of the {len(lengths):,} prompts leave no room for {max_tokens=} in {context=}. "
+        f"The shortest has {lengths[0]} tokens. Raise context or lower max_tokens: {cure}."
+    )
+
+
+def _lengths(
+    batch: Sequence[Problem], tokenizer: Any, room: int, is_byte_level: bool, options: dict[str, Any]
+) -> list[int]:
+    """In tokens. A length may be overstated if it fits all the same, and is an estimate if it is huge."""
+    chats = [problem["prompt"] for problem in batch]
+    apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
+    texts = apply(chats, tokenize=False)
+    if is_byte_level and (sizes := _sizes_in_bytes(texts, room)):
+        return sizes
+    if sum(map(len, texts)) <= CHARACTERS_AT_ONCE:
+        return [len(ids) for ids in apply(chats)]
+    return [_length_if_huge(text, tokenizer, room) or len(apply(chat)) for text, chat in zip(texts, chats, strict=True)]
+
+
+def _length_if_huge(text: str, tokenizer: Any, room: int) -> int:
+    """An estimate from the text's start, if that alone has twice too many tokens. Otherwise 0."""
+    size = CHARACTERS_AT_ONCE // 4
+    while size < len(text):
+        tokens = len(tokenizer.encode(text[:size], add_special_tokens=False, verbose=False))
+        if tokens > 2 * room:
+            return tokens * len(text) // size
+        size *= 2
+    return 0
 
 
 def _sizes_in_bytes(texts: list[str], room: int) -> list[int]:
@@ -51,9 +94,9 @@ def _sizes_in_bytes(texts: list[str], room: int) -> list[int]:
     return sizes if max(sizes) <= room and unicodedata.is_normalized("NFC", "\n".join(texts)) else []
 
 
-def _length(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> int:
+def _refuse_if_it_raises(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> None:
     try:
-        return len(prompt_ids(tokenizer, problem, **options))
+        prompt_ids(tokenizer, problem, tokenize=False, **options)
     except Exception as error:
         raise InputError(f"Problem {number}: the model's chat template refuses it: {error}") from error
 

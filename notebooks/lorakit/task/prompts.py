@@ -16,16 +16,18 @@ _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _THE_MODELS_ROLES = ("assistant", "model", "gpt", "bot")
 
 
-def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "") -> list[Message]:
+def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "", may_be_empty: bool = False) -> list[Message]:
     """The messages, or none if the cell is no prompt. `suffix_for_text` serves plain text that has no other suffix."""
     if isinstance(prompt, str) and _WRITTEN_OUT.match(prompt):
         prompt = _read_written_out(prompt)
-    if isinstance(prompt, str) and prompt.strip():
+    if isinstance(prompt, str) and (prompt.strip() or may_be_empty):
         return [{"role": "user", "content": prompt.strip() + (suffix or suffix_for_text)}]
     if not isinstance(prompt, list):
         return []
     messages = [_message(each) for each in prompt]
-    if not all(messages) or not any(message["content"] for message in messages):
+    if not messages or not all(messages):
+        return []
+    if not may_be_empty and not any(message["content"] for message in messages):
         return []
     if messages[-1]["role"] in _THE_MODELS_ROLES:
         raise InputError("the prompt ends in the assistant's reply, which the model is to write. Remove that message.")

@@ -1,26 +1,33 @@
 """Where a model's reply ends, and the text that a reward sees: the same in training, checks and evaluation."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from .templates import end_of_turn
+
+_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
+_CONTEXT = 4  # tokens of the prompt, which tell how a reply's first token is spaced
+
 
 def stop_tokens(tokenizer: Any, generation_config: Any) -> tuple[int, ...]:
-    """Every token at which vLLM ends a reply. Gemma 3 and Phi-3.5 have more than the tokenizer's own."""
-    others = generation_config.eos_token_id
-    found = [tokenizer.eos_token_id, *(others if isinstance(others, list) else [others])]
+    """Every token that ends a reply: the tokenizer's, the model's, and the one with which its template ends a turn."""
+    configured = generation_config.eos_token_id
+    others = configured if isinstance(configured, list) else [configured]
+    found = [tokenizer.eos_token_id, *others, end_of_turn(tokenizer)]
     return tuple(dict.fromkeys(token for token in found if token is not None))
 
 
-def load_tokenizer(model: str) -> tuple[Any, tuple[int, ...]]:
+def load_tokenizer(model: str, revision: str | None = None) -> tuple[Any, tuple[int, ...]]:
     """A model's tokenizer and its stop tokens."""
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
     try:
-        generation = GenerationConfig.from_pretrained(model)
+        generation = GenerationConfig.from_pretrained(model, revision=revision)
     except OSError:  # the file is optional
-        generation = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model))
+        generation = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model, revision=revision))
     return tokenizer, stop_tokens(tokenizer, generation)
 
 
@@ -30,9 +37,28 @@ def until_stop(ids: Sequence[int], stops: Collection[int]) -> list[int]:
     return list(ids[:end])
 
 
-def reply_text(tokenizer: Any, ids: Sequence[int], stops: Collection[int]) -> str:
+def as_written(tokenizer: Any, ids: Sequence[int], stops: Collection[int], prompt_ids: Sequence[int] = ()) -> str:
+    """The reply to its last space, without its stop token. Decoded alone, it could lose a space at its start."""
     words = ids[:-1] if ids and ids[-1] in stops else ids
-    return tokenizer.decode(words).strip()
+    context = list(prompt_ids[-_CONTEXT:])
+    before = tokenizer.decode(context, clean_up_tokenization_spaces=False)
+    return tokenizer.decode([*context, *words], clean_up_tokenization_spaces=False).removeprefix(before)
+
+
+def reply_text(tokenizer: Any, ids: Sequence[int], stops: Collection[int]) -> str:
+    """The reply as a message holds it, which is trimmed."""
+    return as_written(tokenizer, ids, stops).strip()
+
+
+def without_thoughts(text: str) -> str:
+    """A closing tag that is left over had its opening tag in the prompt."""
+    return _THOUGHT.sub("", text).rpartition("</think>")[2]
+
+
+def final_text(messages: Sequence[Mapping[str, Any]]) -> str:
+    """The model's last word. A conversation that broke off at a tool call has none."""
+    last = messages[-1]
+    return "" if last.get("role") == "tool" or last.get("tool_calls") else last["content"]
 
 
 def as_text(messages: Sequence[Mapping[str, Any]]) -> str:

@@ -41,7 +41,7 @@ def grade(
     def of_these_talks(**columns: Any) -> Any:
         columns["prompts"] = [talk.prompt for talk in talks]  # an environment may open each one differently
         if hasattr(reward, "label"):  # a recipe's; any other function gets only what TRL would pass
-            columns.setdefault("completion_texts", [talk._written for talk in talks])
+            columns.setdefault("completion_texts", [talk.written for talk in talks])
         return reward(**columns)
 
     values = score(of_these_talks, problem, [talk.completion for talk in talks], [talk.ids for talk in talks])

@@ -18,7 +18,11 @@ MAX_FILE_BYTES = 512 << 20
 SEPARATORS = ",;\t|"
 LINES_BEFORE_A_HEADER = 10
 MAX_DEPTH = 32
-LATEX_READ_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[bf][a-z]+|times|theta|tfrac|text\{|right\b))")
+_LATEX = (  # the commands that start as one of JSON's escapes does
+    r"frac|forall|fbox|flat\b|frown|boxed|begin|beta|binom|bar\b|bf\b|big|bmod|bold|bot\b|bullet|backslash"
+    r"|times|theta|tfrac|text\{|right\b"
+)
+LATEX_READ_AS_AN_ESCAPE = re.compile(rf"(?<!\\)(?:\\\\)*(\\(?:{_LATEX}))")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _LINE = re.compile(r".*\n|.+")  # `splitlines` would also cut at characters that a cell may hold
 
@@ -44,7 +48,9 @@ def read_table(source: str | Path, known: Collection[str], split: str = "train",
     if not path.is_file():
         if suffix in (*SUFFIXES, ".xlsx"):
             raise InputError(f"There is no file {source}.")
-        return _numbered(_arrow(_hub(str(source), split, subset).with_format("arrow").iter(1024), known))
+        batches = _hub(str(source), split, subset).with_format("arrow").iter(1024)
+        return _numbered(_arrow(batches, known))
+    _refuse_a_slice(path, split)
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise InputError(f"{path} has {size >> 20:,} MiB, and the limit is {MAX_FILE_BYTES >> 20} MiB. Take a sample.")
     if suffix not in SUFFIXES:
@@ -52,6 +58,15 @@ def read_table(source: str | Path, known: Collection[str], split: str = "train",
     if suffix == ".parquet":
         return _parquet(path, known)
     return _json(path) if "json" in suffix else _csv(path, known)
+
+
+def _refuse_a_slice(source: str | Path, split: str) -> None:
+    """Only `load_dataset` knows `train[:80%]`. A split's bare name means nothing to a file, which is read whole."""
+    if not re.fullmatch(r"[\w.-]+", split):
+        raise InputError(
+            f"{source} is read whole, so the split {split!r} cannot be taken from it. "
+            "Save each part as a file of its own, for dataset and eval_dataset, and leave split and eval_split out."
+        )
 
 
 def read_text(path: Path) -> str:
@@ -185,6 +200,8 @@ def _hub(name: str, split: str, subset: str) -> Any:
     is_saved = any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
     if Path(name).is_dir() and not is_saved and not any(Path(name).rglob("*.parquet")):
         raise InputError(f"{name} is a folder with no Parquet files. Name the file in it.")
+    if is_saved:
+        _refuse_a_slice(name, split)
     try:
         found = load_from_disk(name) if is_saved else load_dataset(name, subset or None, split=split)
     except (OSError, ValueError, KeyError, RuntimeError, DatasetsError) as error:

@@ -1,4 +1,4 @@
-"""Compares answers with math-verify, one JSON line at a time. `reward.py` runs this file as a child process."""
+"""Compares answers with math-verify, one JSON line at a time. `algebra.py` runs this file as a child process."""
 
 import json
 import signal
