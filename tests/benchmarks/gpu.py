@@ -18,9 +18,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
+from typing import NamedTuple
 from unittest import mock
 
 from lorakit import runfolder
@@ -33,18 +35,31 @@ from lorakit.launch.memory import shares
 from lorakit.launch.prepare import begin_attempt, environment, prepare
 from lorakit.local import toy
 
+TESTS = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(TESTS))
+from support import cards  # noqa: E402
+
 HALF_A_BILLION = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
 HALF_A_BILLION |= {"num_hidden_layers": 24, "vocab_size": 151_936, "tie_word_embeddings": True}  # Qwen2.5-0.5B
 SMALL_STEPS = {"group_size": 4, "accumulation": 2, "in_flight": 16, "queue_size": 16}
+COIN = """import zlib
+
+
+def coin(completion_ids, **_):
+    return [float(zlib.crc32(str(ids).encode()) % 2) for ids in completion_ids]
+"""
 
 
 def toy_run(device, folder, small):
     """The toy end to end, with its held-out score before and after."""
     sizes = SMALL_STEPS | {"steps": 4} if small else {}
     held_out = {"eval_dataset": "toy", "eval_samples": 1, "eval_every": 0}
-    out = run(load_recipe("fresh", device=device, attention="sdpa", **held_out, **sizes), folder)
+    recipe = load_recipe("fresh", device=device, attention="sdpa", **held_out, **sizes)
+    out = run(recipe, folder)
     rows = runfolder.read_rows(out / runfolder.METRICS)
     yield {
+        "dtype": find_card(device).trainer_dtype(recipe),
+        "first_kl": rows[0]["kl"],
         "reward": [round(row["reward"], 3) for row in rows],
         "mean_kl": mean(row["kl"] for row in rows),
         "median_step_s": median(row["perf/step_s"] for row in rows[1:]),
@@ -122,7 +137,7 @@ def step_speed(device, folder, small):
         yield results | {"times_trls_speed": {name: round(results["trl"]["seconds"] / fast[name], 2) for name in fast}}
 
 
-def preset_gpu(device, folder, small):
+def preset_gpu(device, folder, small, **settings):
     """The preset on a model of its shape, and the plan's figures for it."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
@@ -132,8 +147,20 @@ def preset_gpu(device, folder, small):
         AutoModelForCausalLM.from_config(config).half().save_pretrained(model)
         AutoTokenizer.from_pretrained(toy.MODEL).save_pretrained(model)
     sizes = {"context": 256, "max_tokens": 64, "in_flight": 8} if small else {}
-    recipe = load_recipe("gpu", model=model, dataset="toy", subset="", device=device, **sizes)
+    recipe = load_recipe("gpu", model=model, dataset="toy", subset="", device=device, **sizes, **settings)
     return recipe, shares(recipe, find_card(device))
+
+
+def preset_run(device, folder, small):
+    """Three steps of the preset gpu. Random weights never end a reply, so every reply has the full length."""
+    reward = folder.with_name("coin.py")
+    reward.write_text(COIN)
+    settings = {"steps": 3, "reward": f"{reward}:coin", "eval_dataset": ""} | ({"accumulation": 2} if small else {})
+    recipe, planned = preset_gpu(device, folder, small, **settings)
+    yield {"modelled_gb": round(planned.most_gb, 2), "dtype": find_card(device).trainer_dtype(recipe)}
+    rows = runfolder.read_rows(run(recipe, folder) / runfolder.METRICS)
+    shown = ("kl", "perf/step_s", "perf/fwd_bwd_s", "perf/rollout_wait_s", "batch/trained_tokens_per_step")
+    yield {"first_kl": rows[0]["kl"]} | {name: [row.get(name) for row in rows] for name in shown}
 
 
 def memory(device):
@@ -194,9 +221,25 @@ def engine_memory(device, folder, small):
     yield {"rollouts": rollouts, "median_pass_s": median(seconds), **memory(device)}
 
 
-# Each with its share of the time. What a part leaves goes to the next.
-PARTS = {toy_run: 0.2, trainer_memory: 0.12, engine_memory: 0.08, fsdp2_resume: 0.22, step_speed: 0.38}
-NOT_ON_A_MAC = (fsdp2_resume, step_speed)
+class Part(NamedTuple):
+    measure: Callable
+    share: int  # of the time. What a part leaves goes to the next
+    needs_cuda: bool = False  # or the CPU in its place
+    as_t4: bool = False  # in the T4's precision, on whatever card is here
+
+
+PARTS = {
+    "toy_run": Part(toy_run, 2),
+    "trainer_memory": Part(trainer_memory, 1),
+    "engine_memory": Part(engine_memory, 1),
+    "preset_run": Part(preset_run, 3),
+    "fsdp2_resume": Part(fsdp2_resume, 2, needs_cuda=True),
+    "step_speed": Part(step_speed, 4, needs_cuda=True),
+    "toy_run_as_t4": Part(toy_run, 2, needs_cuda=True, as_t4=True),
+    "trainer_memory_as_t4": Part(trainer_memory, 1, needs_cuda=True, as_t4=True),
+    "engine_memory_as_t4": Part(engine_memory, 1, needs_cuda=True, as_t4=True),
+    "preset_run_as_t4": Part(preset_run, 3, needs_cuda=True, as_t4=True),
+}
 
 
 def scrubbed(text):
@@ -208,11 +251,11 @@ def scrubbed(text):
     return re.sub(r"""[^\s"'=(]*/[^\s"']*/|(?<![\w.])/(?=\w)""", ".../", text)
 
 
-def attempt(command, figures, limit_s):
+def attempt(command, figures, limit_s, env=None):
     """How the command ended, with what it had written to the file `figures` by then."""
     log, started = figures.with_suffix(".log"), time.monotonic()
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True, env=env)
     try:
         outcome = "failed" if process.wait(limit_s) else "done"
     except subprocess.TimeoutExpired:
@@ -228,31 +271,31 @@ def attempt(command, figures, limit_s):
     return result
 
 
-def measure(part, options):
+def measure(name, options):
     figures = {}
-    for more in part(options.device, options.inside / part.__name__, options.small):
+    for more in PARTS[name].measure(options.device, options.inside / name, options.small):
         figures |= more
-        runfolder.write_json(options.inside / f"{part.__name__}.json", figures)
+        runfolder.write_json(options.inside / f"{name}.json", figures)
 
 
-def measure_all(parts, options, started):
+def measure_all(names, options, started):
     card = find_card(options.device)
     report = {"kind": "measured, except modelled_gb", "small": options.small, "device": options.device}
     report |= {"card": card._asdict(), **environment(), "parts": {}}
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(Path(__file__).resolve().parents[1]), os.getenv("PYTHONPATH")])
-    )
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as in a run
     runfolder.write_json(options.out, report)
     due = started
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for part in parts:
-            name = part.__name__
-            print(f"{name}: {part.__doc__}", flush=True)
-            due += 60 * options.minutes * PARTS[part] / sum(PARTS[each] for each in parts)
+        for name in names:
+            part = PARTS[name]
+            print(f"{name}: {part.measure.__doc__}", flush=True)
+            due += 60 * options.minutes * part.share / sum(PARTS[each].share for each in names)
             flags = services.flags(parts=name, device=options.device, small=options.small, inside=folder)
-            result = attempt([sys.executable, __file__, *flags], Path(folder, f"{name}.json"), due - time.monotonic())
+            env = os.environ | ({"PYTHONPATH": cards.python_path()} if part.as_t4 else {})
+            command = [sys.executable, __file__, *flags]
+            result = attempt(command, Path(folder, f"{name}.json"), due - time.monotonic(), env)
             report["parts"][name] = result
             runfolder.write_json(options.out, report)
             print(f"  {result['outcome']} after {result['wall_s']} s", *result.get("log", [])[-1:], flush=True)
@@ -261,21 +304,21 @@ def measure_all(parts, options, started):
 
 
 if __name__ == "__main__":
-    started, names = time.monotonic(), [part.__name__ for part in PARTS]
+    started, names = time.monotonic(), list(PARTS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report.json"))
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
-    parser.add_argument("--minutes", type=float, default=9.5, help="for all parts together")
+    parser.add_argument("--minutes", type=float, default=20, help="for all parts together")
     parser.add_argument("--small", action="store_true", help="small models and few steps")
     parser.add_argument("--device", help=argparse.SUPPRESS)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)  # the folder, in a part's own process
     options = parser.parse_args()
     options.device = options.device or next(filter(find_card, ("cuda", "mps", "cpu")))
-    chosen = [part for part in PARTS if part.__name__ in options.parts]
+    chosen = [name for name in PARTS if name in options.parts]
     if options.inside:
         measure(*chosen, options)
     elif options.device == "cpu" and not options.small:
         parser.error("torch finds no GPU here. To try this script on a CPU, add --small.")
     else:
-        possible = [part for part in chosen if options.device != "mps" or part not in NOT_ON_A_MAC]
+        possible = [name for name in chosen if options.device != "mps" or not PARTS[name].needs_cuda]
         sys.exit(not measure_all(possible, options, started))

@@ -1,5 +1,6 @@
 """TRL's own trainer around a random-weight model, with no server: for taking single steps on made-up rows."""
 
+import inspect
 import random
 from itertools import pairwise
 from types import SimpleNamespace
@@ -20,6 +21,9 @@ from lorakit.local import toy
 QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN |= {"num_hidden_layers": 28, "vocab_size": 151_936}  # the shape of Qwen2.5-Math-1.5B
 
+# Under torch 2.11 the kernel takes grouped heads unasked, and has no such option.
+GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
 
 def varlen(module, query, key, value, mask, *, scaling, position_ids, cu_seq_lens_q=None, max_length_q=None, **_):
     """PyTorch's variable-length kernel, fed as transformers feeds FlashAttention. A CPU takes each sequence alone."""
@@ -29,7 +33,7 @@ def varlen(module, query, key, value, mask, *, scaling, position_ids, cu_seq_len
     if query.is_cuda:
         bounds = (cu_seq_lens_q, cu_seq_lens_q, int(max_length_q), int(max_length_q))
         flat = [part[0].transpose(0, 1) for part in parts]
-        return varlen_attn(*flat, *bounds, scale=scaling, window_size=(-1, 0), enable_gqa=True)[None], None
+        return varlen_attn(*flat, *bounds, scale=scaling, window_size=(-1, 0), **GROUPED_HEADS)[None], None
     attend = torch.nn.functional.scaled_dot_product_attention
     pieces = [
         attend(*(part[:, :, start:end] for part in parts), is_causal=True, scale=scaling, enable_gqa=True)

@@ -1,8 +1,19 @@
-"""Gives a process the card of simulated_gpu.py as soon as it has imported torch. The proxy never pays for that."""
+"""Changes a process's card as soon as it has imported torch. The proxy never pays for that."""
 
 import os
 import sys
 from importlib.machinery import PathFinder
+
+
+def change_the_card():
+    if "SIMULATED_CARD" in os.environ:
+        import simulated_gpu
+
+        simulated_gpu.plug_in(os.environ["SIMULATED_CARD"])
+    else:
+        from support import cards
+
+        cards.pose_as_t4()
 
 
 class AfterTorch:
@@ -14,9 +25,7 @@ class AfterTorch:
 
         def execute_and_plug_in(module):
             execute(module)
-            import simulated_gpu
-
-            simulated_gpu.plug_in(os.environ["SIMULATED_CARD"])
+            change_the_card()
 
         spec.loader.exec_module = execute_and_plug_in
         return spec
