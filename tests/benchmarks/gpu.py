@@ -34,6 +34,7 @@ from lorakit.launch.local import start_processes
 from lorakit.launch.memory import shares
 from lorakit.launch.prepare import begin_attempt, environment, prepare
 from lorakit.local import toy
+from lorakit.torch_quirks import allocator_environment
 
 TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
@@ -284,7 +285,7 @@ def measure_all(names, options, started):
     report |= {"card": card._asdict(), **environment(), "parts": {}}
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as in a run
+    os.environ |= allocator_environment()  # as in a run
     runfolder.write_json(options.out, report)
     due = started
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

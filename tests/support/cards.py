@@ -44,9 +44,10 @@ def report(monkeypatch, card):
     import torch
 
     device, generation, gb = CARDS[card] if card else (None, 0, 0)
-    properties = SimpleNamespace(name=card, major=generation, total_memory=gb * 1e9)
+    properties = SimpleNamespace(name=card, major=generation, minor=5, total_memory=gb * 1e9)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(device == "cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: device == "mps")
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: properties.total_memory)

@@ -14,6 +14,10 @@ from torch.distributed.tensor import DTensor
 from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .zero_advantages import skip_zero_advantages
+
+__all__ = ["MODEL_TYPES", "skip_zero_advantages", "speed_up"]
+
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 HEAD_TOKENS = 2048  # scored at a time. With Qwen's vocabulary their logits take 0.6 GB in bfloat16
 
@@ -131,24 +135,3 @@ def speed_up(model: Any, temperature: float, *, backend: str = "inductor") -> No
         for module in causal.modules():
             if isinstance(module, LoraLayer):
                 module.cast_input_dtype_enabled = False
-
-
-def skip_zero_advantages(trainer: Any) -> None:
-    """Leave samples with no advantage out of forward and backward: they add nothing to the gradient.
-
-    TRL counts tokens and rewards before this point, so the loss's divisor and the logged rewards stay as they were.
-    `ratio`, `kl` and `entropy` then describe only the samples that are kept.
-    """
-    if trainer.aux_loss_enabled:
-        raise ValueError("A mixture of experts has a router loss on every token, so no sample can be skipped.")
-    compute_loss = trainer.compute_loss
-
-    def without_them(model: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
-        real = inputs["attention_mask"].bool()
-        kept = real & (inputs["advantages"] != 0)
-        if not kept.any():  # keep the first sample: the other ranks wait for this one's part in each collective
-            kept = real & ((inputs["position_ids"] == 0).cumsum(-1) == 1)
-        trainer._metrics["train"]["batch/skipped_token_frac"].append((int((real & ~kept).sum()), int(real.sum())))
-        return compute_loss(model, inputs | {"attention_mask": kept}, *args, **options)
-
-    trainer.compute_loss = without_them

@@ -209,9 +209,11 @@ def _answer_for_the_drivers():
     cuda.get_device_properties, cuda.current_device = properties, lambda: 0
     cuda.set_device = cuda.random.set_rng_state = lambda *_: None
     cuda.random.get_rng_state = torch.get_rng_state
+    cuda.get_arch_list = list
     cuda.is_current_stream_capturing = lambda: False
     torch.backends.mps.is_available = torch.backends.mps.is_built = functools.wraps(len)(lambda: _kind() == "mps")
     torch.mps.recommended_max_memory = lambda: properties().total_memory
+    torch.mps.driver_allocated_memory = torch.mps.current_allocated_memory = lambda: 0
     torch.mps.empty_cache = torch.accelerator.empty_cache = lambda: None
 
 
