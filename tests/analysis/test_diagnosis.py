@@ -135,7 +135,9 @@ def test_after_a_passed_policy_check_a_growing_kl_takes_40_steps_to_be_suspected
 def test_the_policy_checks_finding_and_a_wrong_start_are_flagged():
     events = pd.DataFrame([{"event": "barred", "replica": 1, "name": "v2"}, {"event": "published", "name": "v2"}])
     assert "replica 1 " in policy_mismatch(by_step({"kl": [0.0]}, events=events)).reason
-    assert policy_mismatch(by_step({"logp_difference": [0.2, 0.2]})).verdict == "suspected"
+    wrong_start = policy_mismatch(by_step({"logp_difference": [0.2, 0.2]}))
+    assert wrong_start.verdict == "suspected" and "The trainer may compute this model wrongly" in wrong_start.reason
+    assert policy_mismatch(by_step({"kl": [0.004], "first_step/gap": [0.004]})).verdict == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -166,6 +168,6 @@ def test_the_command_writes_figures_even_from_rewards_alone(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("step,reward\n1,-3\n2,4\n")
     assert main(["report", str(tmp_path / "a.csv")]) == 0
     assert "Bottleneck: unknown" in capsys.readouterr().out
-    written = {file.name for file in (tmp_path / "a-report").iterdir()}
+    written = {file.name for file in (tmp_path / "a-report").glob("[!.]*")}
     assert written == {"report.html", "report.txt", "report.md", "learning.png", "speed.png"}
     assert main(["report", str(tmp_path / "a-report")]) == 2

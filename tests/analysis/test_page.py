@@ -10,7 +10,7 @@ from lorakit.analysis import load_run, write_report
 from lorakit.runfolder import append_rows
 from support import ROOT
 from support.browser import chromium, find_chromium
-from support.made_up_run import made_up_run
+from support.made_up_run import made_up_run, scored_run
 
 pytestmark = pytest.mark.slow
 
@@ -128,10 +128,14 @@ def several(out, tmp_path_factory):
 @pytest.mark.parametrize("width", [1280, 360])
 def test_several_runs_are_compared_in_a_table_and_none_is_cut_off(browser, several, width):
     browser.open(several, width)
-    assert browser.texts("#compared td[data-heading=learning_rate]") == ["●\xa00.003", "●\xa00.01", "●\xa0not recorded"]
+    assert browser.texts("#compared td[data-heading=learning_rate]") == [
+        "●\xa0●\xa00.003",
+        "●\xa00.01",
+        "●\xa0not recorded",
+    ]
     assert browser.texts("#compared td[data-heading=seeds]") == ["2", "1", "1"]
     assert browser.texts("#verdicts summary b").count("trainer-bound") == 2
-    assert browser.texts(".chart.wide .legend > span")[0] == "●\xa0learning_rate=0.003"
+    assert browser.texts(".chart.wide .legend > span")[0] == "learning_rate=0.003, seeds ●\xa00 ●\xa01"
     browser.run("document.querySelectorAll('details').forEach((node) => node.open = true)")
     edges = browser.run("[...document.querySelectorAll('td, .card')].map((node) => node.getBoundingClientRect().right)")
     assert max(edges) <= width
@@ -143,6 +147,34 @@ def test_a_click_on_a_runs_curve_opens_that_runs_rollouts(browser, several):
     browser.click(".chart.wide path[stroke='#E69F00']")  # at its middle, between steps 20 and 21
     assert re.match(r"Step 2[01] of other: 2 of its 4 groups", browser.texts("#clicked")[0])
     assert browser.texts("#groups-run :checked") == ["other"] and len(browser.texts(".group")) == 2
+
+
+def test_two_seeds_have_a_colour_and_a_name_each_and_a_click_on_a_faint_curve_opens_its_run(browser, tmp_path):
+    """At step 20 the faint line of `jumpy` lies just above the bold line of `steady`, and far from its own."""
+    rewards = {"steady": lambda step: 0.8, "jumpy": lambda step: 0.9 if step == 20 else 0.1}
+    for seed, (name, reward) in enumerate(rewards.items()):
+        folder = made_up_run(tmp_path / name, seed=seed)
+        append_rows(folder / "metrics.jsonl", [{"step": step, "reward": reward(step)} for step in range(1, 41)])
+        (folder / "eval.jsonl").unlink()
+    browser.open(write_report([tmp_path / name for name in rewards]).folder / "report.html")
+    assert browser.texts(".chart.wide .legend > span")[:2] == ["●\xa0steady", "●\xa0jumpy"]
+    browser.click(".chart.wide path[stroke='#E69F00'][opacity='0.25']", across=19 / 39, down=0)
+    assert browser.texts("#clicked")[0].startswith("Step 20 of jumpy")
+
+
+def test_a_mostly_unscored_evaluation_is_a_cross_and_no_error_bar_is_promised(browser, tmp_path):
+    folder = scored_run(tmp_path / "run", [1.0] + [None] * 15, start=[0.5])
+    browser.open(write_report(folder).folder / "report.html")
+    assert len(browser.texts(".chart.wide .unreliable")) == 1 and "mostly unscored" in browser.texts(".legend")[0]
+    assert not browser.texts(".error-bar") and "Error bars" not in browser.texts("#curves-note")[0]
+
+
+def test_a_bold_line_counts_each_step_by_its_rollouts(browser, tmp_path):
+    folder = made_up_run(tmp_path / "run", steps=4)
+    rows = [{"step": 3, "reward": 1, "count/reward": 30}, {"step": 4, "reward": 0, "count/reward": 10}]
+    append_rows(folder / "metrics.jsonl", rows)
+    browser.open(write_report(folder).folder / "report.html")
+    assert browser.run("linesOf(PANELS[0])[0].smooth.at(-1).y") == 0.75
 
 
 def test_charts_follow_their_box_on_a_page_that_was_loaded_while_hidden(browser, out, tmp_path):

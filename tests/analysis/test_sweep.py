@@ -8,8 +8,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from lorakit.analysis import load_run, write_report
-from lorakit.analysis._sweep import compare
 from lorakit.analysis.report import summary
+from lorakit.analysis.sweep import Sweep
 from lorakit.errors import InputError
 from lorakit.runfolder import append_rows, write_json
 from lorasync.cli import main
@@ -22,12 +22,12 @@ def ending_at(out, score=0.5, steps=10, **settings):
     made_up_run(out, steps=steps, **settings)
     rows = [{"step": step, "reward": score, "perf/step_s": 10 * score} for step in range(1, steps + 1)]
     append_rows(out / "metrics.jsonl", rows)
-    append_rows(out / "eval.jsonl", [{"step": steps + 1, "reward": score / 2}])
+    append_rows(out / "eval.jsonl", [{"step": steps, "reward": score / 2}])
     return out
 
 
 def table_of(*folders):
-    return list(compare([load_run(folder) for folder in folders]).values())
+    return [row.cells for row in Sweep([load_run(folder) for folder in folders]).rows]
 
 
 def rendered(folder):
@@ -47,9 +47,10 @@ def test_a_folder_of_runs_is_one_table_with_seeds_grouped(tmp_path, capsys):
     ]
     for _ in range(2):  # the second time, the folder also holds the report
         assert main(["report", str(tmp_path)]) == 0
-        *runs, table, _, left_out, _ = capsys.readouterr().out.split("\n\n")
+        *runs, table, caption, left_out, _, _ = capsys.readouterr().out.split("\n\n")
+        assert "±" in caption
         assert [line.split() for line in table.strip().splitlines()] == [" ".join(row).split() for row in expected]
-        assert runs[0] == "0.001-0/run-1: 10 steps" and left_out.startswith(f"Left out: {tmp_path}/0.01-1/run-1 ")
+        assert runs[0] == "0.001-0/run-1: 10 steps" and left_out.startswith("Left out: 0.01-1/run-1 ")
     rows = re.findall("<tr>(.*?)</tr>", rendered(tmp_path / "report"), re.DOTALL)
     assert [re.findall("<t[hd]>(.*)</t[hd]>", row) for row in rows] == expected
 
@@ -69,16 +70,17 @@ def test_a_repeated_seed_and_an_unfinished_run_show(tmp_path):
 
 
 def test_runs_whose_files_were_edited_are_not_taken_for_seeds(tmp_path):
-    folders = [ending_at(tmp_path / name, seed=seed) for seed, name in enumerate("abc")]
+    folders = [ending_at(tmp_path / name, seed=seed, reward="/r.py:f") for seed, name in enumerate("abc")]
     for folder, digest in zip(folders, ["00", "00", "ff"], strict=True):
         write_json(folder / "run.json", json.loads((folder / "run.json").read_text()) | {"inputs": {"reward": digest}})
-    assert [row["runs"] for row in table_of(*folders)] == ["a, b", "c"]
+    rows = [(row["reward"], row["seeds"]) for row in table_of(*folders)]
+    assert rows == [("…/r.py:f (version 1)", "2"), ("…/r.py:f (version 2)", "1")]
 
 
 def test_columns_are_single_settings_without_local_folders(tmp_path):
     first = ending_at(tmp_path / "a", trl={"top_p": 0.9, "epsilon": 0.1}, reward=["boxed", "/home/me/r.py:tidy"])
     rows = table_of(first, ending_at(tmp_path / "b", trl={"epsilon": 0.1}))
-    assert [list(row.items())[:2] for row in rows] == [
+    assert [list(row.items())[1:3] for row in rows] == [
         [("reward", '["boxed", "…/r.py:tidy"]'), ("trl.top_p", "0.9")],
         [("reward", "boxed"), ("trl.top_p", "default")],
     ]
@@ -87,7 +89,8 @@ def test_columns_are_single_settings_without_local_folders(tmp_path):
 def test_a_key_that_is_newer_than_a_run_is_no_difference_and_unrelated_runs_go_by_name(tmp_path):
     old = ROOT / "data/runs/bottlenecks/capped"
     recipe = {key: value for key, value in load_run(old).recipe.items() if key != "steps"}
-    assert next(iter(table_of(old, made_up_run(tmp_path / "a", 25, **recipe, eval_dataset="toy"))[0])) == "eval_dataset"
+    newer = made_up_run(tmp_path / "a", 25, **recipe, eval_dataset="toy")
+    assert list(table_of(old, newer)[0])[:3] == ["runs", "eval_dataset", "seeds"]
     other = made_up_run(tmp_path / "b", 2, rank=2, alpha=3, group_size=3, replicas=5, max_tokens=9, temperature=0.5)
     assert list(table_of(old, other)[1].items())[:2] == [("runs", "b"), ("seeds", "1")]
 
@@ -101,7 +104,7 @@ def test_names_and_settings_stay_text_in_the_terminal_and_in_markdown(tmp_path):
     write_json(tmp_path / "runs" / f"{name} begun" / "run.json", {})
     report = write_report(tmp_path / "runs")
     spelt_out = r"\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \ \u202e"
-    assert report.text.replace("\n", "").isprintable() and report.text.count(spelt_out) == 4
+    assert report.text.replace("\n", "").isprintable() and report.text.count(spelt_out) == 6
     as_html = spelt_out.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    assert rendered(report.folder).count(as_html) == 4
-    assert summary(replace(load_run(first), name="not UTF-8 \udcff")).startswith(r"not UTF-8 \udcff: ")
+    assert rendered(report.folder).count(as_html) == 6
+    assert summary(replace(load_run(first), name="not UTF-8 \udcff"), []).startswith(r"not UTF-8 \udcff: ")

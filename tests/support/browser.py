@@ -87,13 +87,13 @@ class Browser:
             field.dispatchEvent(new Event("input", {{ bubbles: true }}));
         }}""")
 
-    def click(self, selector):
-        """With the mouse, at the middle of the first match."""
+    def click(self, selector, across=0.5, down=0.5):
+        """With the mouse, so far across and down the first match."""
         x, y = self.run(f"""{{
             const node = document.querySelector({json.dumps(selector)});
             node.scrollIntoView({{ block: "center" }});
             const box = node.getBoundingClientRect();
-            [box.x + box.width / 2, box.y + box.height / 2];
+            [box.x + box.width * {across}, box.y + box.height * {down}];
         }}""")
         for kind in ("mouseMoved", "mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from .runs import Run
 
-# Set on the runs in data/runs/replica-kl.json. train/replica_kl.py defines `shift` and `doubt`.
+# Set on the runs in data/runs/replica-kl.json. The trainer logs `shift` and `doubt`.
 FURTHER = 1.25  # times the other replicas' shift
 ROUNDING = 0.03  # a smaller difference in shift may come from bfloat16
 LEAST_DOUBT = 1.0  # as much as four tokens at even odds
@@ -73,5 +73,7 @@ def _luck(steps: pd.DataFrame) -> float:
 
 def _by_replica(run: Run, name: str) -> pd.DataFrame:
     """A column for each replica that has a shift."""
-    numbers = [column.rpartition("_")[2] for column in run.metrics.filter(regex=r"^shift/replica_\d+$")]
-    return run.metrics.reindex(columns=[f"{name}/replica_{n}" for n in numbers]).set_axis([*map(int, numbers)], axis=1)
+    shifts = run.metrics.filter(regex=r"^shift/replica_\d+$")
+    replicas = [int(column.rpartition("_")[2]) for column in shifts]
+    columns = [f"{name}/replica_{replica}" for replica in replicas]
+    return run.metrics.reindex(columns=columns).set_axis(replicas, axis=1)

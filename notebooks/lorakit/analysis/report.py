@@ -1,4 +1,4 @@
-"""`lorasync report`: the verdicts on a run, its figures and its page, as files."""
+"""`lorasync report`: the verdicts on one run or several, their figures and their page, as files."""
 
 import html
 import re
@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import pandas as pd
 
-from .. import runfolder
 from ..errors import InputError
-from . import plots, style
-from ._sweep import compare
-from .page import SAMPLE_KB, _page
-from .runs import Run, _runs_in, load_run
-from .verdicts import _printable, verdicts
+from . import destination, plots, style
+from .comparison import comparisons
+from .page import SAMPLE_KB, page
+from .runs import Run, load_run, runs_in
+from .sweep import Sweep
+from .verdict import Verdict, one_line
+from .verdicts import verdicts
 
 
 class Report(NamedTuple):
@@ -26,18 +28,20 @@ class Report(NamedTuple):
     folder: Path
 
     def _repr_html_(self) -> str:
-        document = (self.folder / "report.html").read_text(encoding="utf-8")
+        document = (self.folder / destination.PAGE).read_text(encoding="utf-8")
+        border = "border: 1px solid #8884; border-radius: 8px"
         # An untrusted notebook, or a preview such as GitHub's, drops the frame and the style, and so shows the rest.
-        frame = Path(__file__).with_name("frame.html").read_text(encoding="utf-8")
-        return frame.format(page=html.escape(document), text=html.escape(self.text))
+        return f"""<style>iframe + .lorasync-text {{ display: none }}</style>
+<iframe title="Report" sandbox="allow-scripts" style="width: 100%; height: 760px; {border}"
+srcdoc="{html.escape(document)}"></iframe>
+<div class="lorasync-text">
+<p><b>To see the curves and rollouts, run the notebook,
+or choose Trust Notebook in JupyterLab's command palette.</b></p>
+<pre style="white-space: pre-wrap; word-break: normal">{html.escape(self.text)}</pre>
+</div>"""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.text)
-
-
-def summary(run: Run, *, published_task: bool = False) -> str:
-    found = verdicts(run, published_task=published_task)
-    return "\n\n".join([f"{_printable(run.name)}: {run.metrics.index.max()} steps", *map(str, found)])
 
 
 def write_report(
@@ -50,36 +54,61 @@ def write_report(
 ) -> Report:
     """Write report.html, .txt and .md for one run or several, and the first one's learning.png and speed.png.
 
-    A folder of runs stands for them all. By default the files go into report/ in the first folder, or beside the first
-    file. `published_task` says that the runs are on that task. `sample_kb` is about how much text the page holds.
+    A folder of runs stands for them all. By default the files go into report/ in a lone folder, and otherwise into a
+    folder of their own beside the first source. `name` chooses among the runs in a CSV file. `published_task` says
+    that the runs are on that task. `sample_kb` is about how much recorded text the page holds.
     """
-    paths = [Path(each).expanduser() for each in ([source] if isinstance(source, str | Path) else source)]
+    sources = [source] if isinstance(source, str | Path) else source
+    paths = list(dict.fromkeys(Path(each).expanduser() for each in sources))
     runs, notes = _load(paths, name)
-    first = paths[0]
-    default = first / "report" if first.is_dir() else first.with_name(f"{first.stem}-report")
-    folder = Path(out or default).expanduser().absolute()
+    folder = Path(out or destination.default_folder(paths)).expanduser().absolute()
 
-    with mpl.rc_context():
-        style.use_style()
-        style.save(plots.learning(runs[0]), folder, "learning")
-        style.save(plots.speed(runs[0]), folder, "speed")
-    texts = [summary(run, published_task=published_task) for run in runs]
-    markdown = [f"## {_escaped(text)}".replace("\n  Next: ", "\n  - Next: ") for text in texts]
+    sweep = Sweep(runs)
+    each = [verdicts(run, published_task=published_task) for run in runs]
+    summaries = list(map(summary, runs, each))
+    overall = []
     if len(runs) > 1:
-        cells = list(compare(runs).values())
-        header = list(map(_printable, cells[0]))
-        rows = [list(map(_printable, row.values())) for row in cells]
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        texts.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows]))
-        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in [header, ["---"] * len(header), *rows]]
-        markdown.insert(0, "\n".join(lines))  # first in a file, and last in a terminal, where the scrolling stops
-        notes.insert(0, "Scores are the final ones. Each is a mean ± the standard deviation over the row's runs.")
-    text = "\n\n".join(["\n\n\n".join(texts), *notes])
-    found = [verdicts(run, published_task=published_task) for run in runs]
-    runfolder.write_text(folder / "report.txt", text + "\n")
-    runfolder.write_text(folder / "report.md", "\n\n".join([*markdown, *map(_escaped, notes)]) + "\n")
-    runfolder.write_text(folder / "report.html", _page(runs, found, sample_kb, text, notes))
+        overall = [*_bad_news(runs, each), *comparisons(sweep)]
+        notes.insert(0, sweep.caption())
+    table = sweep.table().map(one_line).rename(columns=one_line) if len(runs) > 1 else None
+
+    text = _as_text(summaries, table, notes, overall)
+    files = _figures(runs[0])
+    files["report.txt"] = f"{text}\n".encode()
+    files["report.md"] = _as_markdown(summaries, table, notes, overall).encode()
+    files[destination.PAGE] = page(sweep, each, overall, notes, text, sample_kb).encode()
+    if moved_to := destination.write_files(folder, files):
+        text += f"\n\nThe report that was there is now in {moved_to.name}/, in case you had edited it."
     return Report(text, folder)
+
+
+def summary(run: Run, found: Sequence[Verdict]) -> str:
+    return "\n\n".join([f"{one_line(run.name)}: {run.last_step} steps", *map(str, found)])
+
+
+def _bad_news(runs: list[Run], each: list[list[Verdict]]) -> list[Verdict]:
+    """Beside the table, where a high score would otherwise be all that is read."""
+    reasons = []
+    for run, found in zip(runs, each, strict=True):
+        if bad := [f"{verdict.question} ({verdict.answer})." for verdict in found if verdict.tone == "bad"]:
+            reasons.append(f"In {run.name}: {' '.join(bad)}")
+    return [Verdict("Bad news", f"in {len(reasons)} of the {len(runs)} runs", reasons, "bad")] if reasons else []
+
+
+def _as_text(summaries: list[str], table: pd.DataFrame | None, notes: list[str], overall: list[Verdict]) -> str:
+    """What concerns all the runs comes last, where a terminal stops scrolling."""
+    parts = summaries if table is None else [*summaries, table.to_string(index=False)]
+    return "\n\n".join(["\n\n\n".join(parts), *notes, *map(str, overall)])
+
+
+def _as_markdown(summaries: list[str], table: pd.DataFrame | None, notes: list[str], overall: list[Verdict]) -> str:
+    parts = [_escaped(str(verdict)) for verdict in overall]
+    if table is not None:
+        rows = [list(table), ["---"] * len(table.columns), *table.to_numpy()]
+        parts.append("\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows))
+    parts += map(_escaped, notes)
+    parts += [f"## {_escaped(text)}" for text in summaries]
+    return "\n\n".join(parts).replace("\n  Next: ", "\n  - Next: ") + "\n"
 
 
 def _escaped(text: str) -> str:
@@ -87,22 +116,37 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*<>\[\]|&$~#]|\b_+|_+\b", lambda found: "\\" + "\\".join(found[0]), text)
 
 
+def _figures(run: Run) -> dict[str, bytes]:
+    with mpl.rc_context():
+        style.use_style()
+        return {"learning.png": style.as_png(plots.learning(run)), "speed.png": style.as_png(plots.speed(run))}
+
+
 def _load(sources: list[Path], name: str | None) -> tuple[list[Run], list[str]]:
     """The runs, and a note on each folder that gave none: a sweep may hold a run that failed or has just begun."""
-    paths = [(path, source) for source in sources for path in _runs_in(source) or [source]]
-    runs, refusals = [], []
-    for path, source in paths:
-        try:
-            runs.append((load_run(path, name if path == source else str(path.relative_to(source))), path.resolve()))
-        except InputError as error:
-            if not path.is_dir():
-                raise
-            refusals.append(_printable(str(error)))
+    runs: dict[Path, Run] = {}  # a run that is named twice counts once
+    refusals, notes = [], []
+    for source in sources:
+        for path in runs_in(source) or [source]:
+            own_name = name if path == source else str(path.relative_to(source))
+            try:
+                runs.setdefault(path.resolve(), load_run(path, own_name))
+            except InputError as error:
+                if not path.is_dir():
+                    raise
+                refusals.append(one_line(str(error)))
+                without_folders = str(error).replace(str(path), own_name or path.resolve().name)
+                notes.append(f"Left out: {one_line(without_folders)}")
     if not runs:
         raise InputError("\n".join(refusals) or "Name at least one run.")
-    uses = Counter(run.name for run, _ in runs)  # two metrics.jsonl files, for one, share a name
-    named_apart = [
-        replace(run, name=f"{number}. {path.parent.name}/{path.name}") if uses[run.name] > 1 else run
-        for number, (run, path) in enumerate(runs, 1)
-    ]
-    return named_apart, [f"Left out: {refusal}" for refusal in refusals]
+    return _named_apart(runs), notes
+
+
+def _named_apart(runs: dict[Path, Run]) -> list[Run]:
+    """Two metrics.jsonl files, for one, share a name."""
+    uses = Counter(run.name for run in runs.values())
+    named = []
+    for number, (path, run) in enumerate(runs.items(), 1):
+        is_shared = uses[run.name] > 1
+        named.append(replace(run, name=f"{number}. {path.parent.name}/{path.name}") if is_shared else run)
+    return named

@@ -1,5 +1,6 @@
 """One look for every figure. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
+import io
 from pathlib import Path
 
 import matplotlib as mpl
@@ -19,4 +20,10 @@ def use_style() -> None:
 
 def save(figure: Figure, folder: Path, name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    figure.savefig(folder / f"{name}.png", dpi=130, metadata={"Software": None})
+    (folder / f"{name}.png").write_bytes(as_png(figure))
+
+
+def as_png(figure: Figure) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return image.getvalue()
