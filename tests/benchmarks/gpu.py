@@ -51,6 +51,11 @@ def coin(completion_ids, **_):
 """
 
 
+def agreement(row):
+    """How far the trainer's probabilities are from the sampler's. At the first step both have the same weights."""
+    return {"kl": row["kl"], "shift": row["shift/replica_0"]}
+
+
 def toy_run(device, folder, small):
     """The toy end to end, with its held-out score before and after."""
     sizes = SMALL_STEPS | {"steps": 4} if small else {}
@@ -60,7 +65,7 @@ def toy_run(device, folder, small):
     rows = runfolder.read_rows(out / runfolder.METRICS)
     yield {
         "dtype": find_card(device).trainer_dtype(recipe),
-        "first_kl": rows[0]["kl"],
+        "first_step": agreement(rows[0]),
         "reward": [round(row["reward"], 3) for row in rows],
         "mean_kl": mean(row["kl"] for row in rows),
         "median_step_s": median(row["perf/step_s"] for row in rows[1:]),
@@ -161,7 +166,7 @@ def preset_run(device, folder, small):
     yield {"modelled_gb": round(planned.most_gb, 2), "dtype": find_card(device).trainer_dtype(recipe)}
     rows = runfolder.read_rows(run(recipe, folder) / runfolder.METRICS)
     shown = ("kl", "perf/step_s", "perf/fwd_bwd_s", "perf/rollout_wait_s", "batch/trained_tokens_per_step")
-    yield {"first_kl": rows[0]["kl"]} | {name: [row.get(name) for row in rows] for name in shown}
+    yield {"first_step": agreement(rows[0])} | {name: [row.get(name) for row in rows] for name in shown}
 
 
 def memory(device):

@@ -203,6 +203,7 @@ def test_a_step_works_on_a_simulated_card_and_fails_if_a_tensor_is_left_behind(n
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["devices"] == ["simulated:0"] * 2 and found["autocast"] == autocast
     assert found["logprob_error"] < error and 0 < found["gradient"] < float("inf")
+    assert found["fast_step_error"] < error
     assert found["reply"] and found["operations_of_try"] > 100
     for part in ("engine", "trainer"):
         assert "Expected all tensors to be on the same device" in found[f"{part}_left_behind"]

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from transformers import AutoConfig
 
-from lorakit.train import fast_step
+from lorakit.train import frozen_head
 from lorakit.train.fast_step import MODEL_TYPES, skip_zero_advantages, speed_up
 from support.bare_trainer import bare_trainer, gradient, logprobs, on_policy, packed_row, ready, relative_error
 
@@ -17,7 +17,7 @@ SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
-    monkeypatch.setattr(fast_step, "HEAD_TOKENS", 50)
+    monkeypatch.setattr(frozen_head, "HEAD_TOKENS", 50)
     torch.compiler.reset()
     counters.clear()
 

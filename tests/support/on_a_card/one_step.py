@@ -1,4 +1,4 @@
-"""On the simulated card: the engine samples a group, the trainer takes a step on it, and `try` answers a prompt.
+"""On the simulated card: the engine samples a group, the trainer takes both kinds of step, and `try` answers a prompt.
 
 Then engine and trainer do so again, each with a tensor left on the CPU. Writes what happened to FOLDER/found.json.
 """
@@ -14,6 +14,7 @@ from lorakit.launch import load_recipe, try_recipe
 from lorakit.local.engine.core import Engine, EngineConfig, Request
 from lorakit.local.engine.sampling import Sampling
 from lorakit.task.chat import Turn
+from lorakit.train.fast_step import speed_up
 from lorakit.train.replica_kl import ReplicaKl
 from support import bare_trainer, one_process
 
@@ -25,6 +26,16 @@ def failure_of(work):
         work()
     except RuntimeError as error:
         return str(error)
+
+
+def fast_step_error(trainer, row):
+    """On random tokens: the toy is so sure of its own that their gradient is mostly rounding."""
+    row = bare_trainer.on_policy(trainer, row | {"input_ids": torch.randint_like(row["input_ids"], 100)})
+    _, trls = bare_trainer.gradient(trainer, row)
+    speed_up(trainer.model, trainer.temperature, backend="eager")
+    torch.compiler.set_stance("force_eager")  # nothing compiles for this card
+    _, ours = bare_trainer.gradient(trainer, row)
+    return bare_trainer.relative_error(ours, trls)
 
 
 def main(device, folder):
@@ -49,6 +60,7 @@ def main(device, folder):
         "gradient": bare_trainer.gradient(trainer, row)[1].norm().item(),
         "autocast": [name for name in counts if name.startswith("torch.")],
     }
+    found["fast_step_error"] = fast_step_error(trainer, row)
     operations = counts["operations"]
     found["reply"] = try_recipe(recipe, folder / "v1", "What is 123+456?")["reply"]
     found["operations_of_try"] = counts["operations"] - operations
