@@ -8,6 +8,7 @@ from statistics import fmean
 from pytest import approx
 
 from lorakit.analysis import load_run, plots, write_report
+from lorakit.analysis.runs import REWARD_NAMES
 from lorakit.runfolder import read_rows
 
 FIGURES = {
@@ -25,7 +26,9 @@ def page_data(report):
 def check_report(out):
     """For a run with keep_rollouts="all" and two steps or more. It writes nothing into the run."""
     rollouts = read_rows(out / "rollouts.jsonl")
-    terms = {name for row in rollouts for name in row.get("rewards") or {}}
+    for row in rollouts:
+        row["rewards"] = {REWARD_NAMES.get(name, name): value for name, value in (row.get("rewards") or {}).items()}
+    terms = {name for row in rollouts for name in row["rewards"]}
     figures = FIGURES | {f"rewards/{name}": lambda row, name=name: row["rewards"].get(name) for name in terms}
 
     def values(name, first, last):

@@ -31,7 +31,8 @@ def weights(metrics: pd.DataFrame, name: str) -> pd.Series:
     best_first = [f"count/{name}", ROLLOUTS, SAMPLES] if of_rollouts else []
     counts = pd.Series(float("nan"), metrics.index)
     for column in best_first:
-        counts = counts.fillna(metrics.get(column, counts))
+        if column in metrics:
+            counts = counts.fillna(metrics[column].where(metrics[column] > 0))
     return counts.fillna(counts.mean()).fillna(1.0)
 
 

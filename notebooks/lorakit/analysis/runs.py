@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +117,8 @@ def _load_folder(path: Path, log: Path, name: str | None) -> Run:
 
 
 def _with_todays_names(table: pd.DataFrame) -> pd.DataFrame:
-    for old, new in REWARD_NAMES.items():
-        if f"rewards/{old}" in table:
-            earlier = table.pop(f"rewards/{old}")
-            table[f"rewards/{new}"] = earlier.fillna(table.get(f"rewards/{new}", earlier))
+    for (old, new), prefix in product(REWARD_NAMES.items(), ("rewards/", "count/rewards/")):
+        if prefix + old in table:
+            earlier = table.pop(prefix + old)
+            table[prefix + new] = earlier.fillna(table.get(prefix + new, earlier))
     return table
