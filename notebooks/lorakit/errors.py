@@ -1,7 +1,12 @@
-"""The errors the command line shows without a traceback."""
+"""The errors the command line shows without a traceback, and the wording that they share."""
 
 import re
 import signal
+from collections.abc import Sequence
+
+LOG_LINES_SHOWN = 30
+# Control characters, halves of characters, and those that break or reorder a line
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 
 
 def ending(code: int) -> str:
@@ -9,9 +14,14 @@ def ending(code: int) -> str:
     return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
+def quoted(heading: str, log: Sequence[str]) -> str:
+    """The end of a log, under a line that says whose it is."""
+    return "\n".join([heading, *(f"  | {line}" for line in log[-LOG_LINES_SHOWN:])])
+
+
 def printable(text: str) -> str:
     """With control characters spelt out, so that what a model or a tool wrote cannot steer a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class InputError(ValueError):

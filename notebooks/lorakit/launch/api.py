@@ -8,9 +8,10 @@ from typing import Any
 from .. import runfolder
 from ..errors import InputError, Stopped
 from ..recipe import Recipe
-from . import local, lock
-from .jobs.specs import KIT_LABEL, RUN_LABEL, run_name
-from .prepare import _as_begun, check_same_run
+from ..runfolder import RunFolder
+from ..runfolder.names import is_named
+from . import local, lock, resume
+from .jobs.specs import KIT_LABEL, RUN_LABEL
 from .task import Say
 
 Yes = bool | Callable[[str], bool]
@@ -40,14 +41,14 @@ def run(
     `on_step` gets the metrics of a run on this machine.
     """
     out = Path(out)
-    recipe = _as_begun(recipe, out, say)
-    if runfolder.is_finished(out) and _stored_recipe(out)["steps"] == recipe.steps:
-        check_same_run(recipe, out)
-        say("This run has already finished. To go on, raise steps.")
+    folder = RunFolder(out)
+    if folder.exists and folder.is_finished and folder.final_step == recipe.steps:
+        resume.decide(recipe, folder, say)  # refuses another recipe. It needs no login, and writes nothing
+        say(resume.ALREADY_FINISHED)
     elif recipe.backend == "jobs":
-        from .jobs import launcher
+        from . import on_jobs
 
-        launcher.run(recipe, out, confirm=_confirmer(yes, say), detach=detach, say=say)
+        on_jobs.run(recipe, out, confirm=_confirmer(yes, say), detach=detach, say=say)
     elif detach:
         raise InputError("Only a run on Jobs can be detached. One on this machine ends with its launcher.")
     else:
@@ -62,49 +63,27 @@ def run(
 
 def doctor(recipe: Recipe, *, yes: Yes = False, say: Say = print) -> dict[str, Any]:
     """Rehearse this recipe on CPU Jobs, in the real image, and try the bucket, mount and gateway that it will use."""
-    from .jobs import doctor
+    from . import doctor_jobs
 
     if recipe.backend != "jobs":
         raise InputError("doctor checks a launch on Jobs, and this recipe runs on this machine.")
-    return doctor.doctor(recipe, confirm=_confirmer(yes, say), say=say)
-
-
-def _stored_recipe(run: str | Path | None) -> dict[str, Any]:
-    return runfolder.read_run(Path(run))["recipe"] if run and Path(run, runfolder.RUN).exists() else {}
-
-
-def _is_local(run: str | Path | None) -> bool:
-    return _stored_recipe(run).get("backend") == "local"
-
-
-def _hub_and_labels(run: str | Path | None, namespace: str) -> tuple[Any, dict[str, str]]:
-    from .jobs.hub import Hub
-
-    hub = Hub(namespace or _stored_recipe(run).get("namespace", ""))
-    return hub, {KIT_LABEL: "1"} | ({RUN_LABEL: run_name(run)} if run else {})
+    return doctor_jobs.doctor(recipe, confirm=_confirmer(yes, say), say=say)
 
 
 def status(run: str | Path | None = None, namespace: str = "") -> list[dict[str, str]]:
-    """A run's Jobs, oldest first. `run` is its name or its folder; with none, all of this kit's Jobs."""
+    """A run's Jobs, oldest first. `run` is its folder, its id or its name; with none, all of this kit's Jobs."""
     if run and _is_local(run):
-        out = Path(run)
-        done = runfolder.is_finished(out)
-        holder = lock.holder(out)
-        stage = "COMPLETED" if done else "RUNNING" if holder else "STOPPED"
-        where = holder.host if holder and not holder.is_here else "this machine"
-        progress = f"step {len(runfolder.read_rows(out / runfolder.METRICS))}/{_stored_recipe(run)['steps']}"
-        return [{"run": out.name, "job": where, "stage": stage, "detail": progress}]
-    from .jobs.hub import name_of, oldest_first
+        return [_local_status(RunFolder(run))]
+    from .jobs.hub import name_of
 
-    hub, labels = _hub_and_labels(run, namespace)
     return [
         {
-            "run": (job.labels or {})[RUN_LABEL],
+            "run": _run_of(job),
             "job": name_of(job),
             "stage": job.status.stage,
             "detail": " ".join(filter(None, [job.flavor, job.url, job.status.message])),
         }
-        for job in oldest_first(hub.jobs(labels))
+        for job in _jobs_of(_hub(run, namespace), run)
     ]
 
 
@@ -116,12 +95,14 @@ def logs(run: str | Path, job: str = "trainer", follow: bool = False, namespace:
             raise InputError(f"A run on this machine has the logs {sorted(found)}. To follow one, use `tail -f`.")
         say(found[job].read_text(errors="replace"))
         return
-    from .jobs.hub import name_of, oldest_first
+    from .jobs.hub import active, name_of
 
-    hub, labels = _hub_and_labels(run, namespace)
-    latest = {name_of(each): each for each in oldest_first(hub.jobs(labels))}
+    hub = _hub(run, namespace)
+    jobs = _jobs_of(hub, run)
+    _only_one(run, {_run_of(each) for each in active(jobs) or jobs})
+    latest = {name_of(each): each for each in jobs}
     if job not in latest:
-        raise InputError(f"The run {run_name(run)} has no Job named {job}. It has: {', '.join(latest) or 'none'}.")
+        raise InputError(f"The run {run} has no Job named {job}. It has: {', '.join(latest) or 'none'}.")
     if follow:
         hub.stream_log(latest[job], say, threading.Event())
     else:
@@ -132,23 +113,79 @@ def stop(run: str | Path, namespace: str = "") -> int:
     """End a run, and nothing else of the program that started it. Returns how many Jobs or runs were still going."""
     if _is_local(run):
         return int(lock.request_stop(Path(run)))
-    hub, labels = _hub_and_labels(run, namespace)
-    if not run or not hub.jobs(labels):  # a misspelt name must not read as "nothing is running"
+    from .jobs.hub import active
+
+    hub = _hub(run, namespace)
+    if not run or not (jobs := _jobs_of(hub, run)):  # a misspelt name must not read as "nothing is running"
         listing = f"lorasync status --namespace {hub.namespace}"
         raise InputError(f"{hub.namespace} has no run named {run}. `{listing}` lists the runs.")
-    return len(hub.cancel(labels))
+    run_id = _only_one(run, set(map(_run_of, active(jobs))))
+    return len(hub.cancel({KIT_LABEL: "1", RUN_LABEL: run_id})) if run_id else 0
 
 
 def download(
     run: str | Path, out: str | Path, bucket: str = "", namespace: str = "", checkpoints: bool = False
 ) -> Path:
-    """Copy a run's records and final adapter from its bucket, which is found through its Jobs unless it is named."""
-    from .jobs import launcher
-    from .jobs.hub import oldest_first
+    """Copy a run from its bucket, which is found through its Jobs unless it is named. Of the checkpoints, the last."""
+    from . import home
     from .jobs.storage import Bucket
 
-    hub, labels = _hub_and_labels(run, namespace)
-    mounted = [volume.source for job in oldest_first(hub.jobs(labels)) for volume in job.volumes or []]
-    bucket_id = mounted[-1] if mounted and not bucket else f"{hub.namespace}/{bucket or Recipe().bucket}"
-    launcher.download(Bucket(hub, bucket_id), run_name(run), Path(out), checkpoints)
-    return Path(out)
+    hub, target = _hub(run, namespace), RunFolder(out)
+    jobs = _jobs_of(hub, run)
+    mounted = [volume.source for job in jobs for volume in job.volumes or []]
+    name = bucket or _stored_recipe(run).get("bucket") or Recipe().bucket
+    source = Bucket(hub, mounted[-1] if mounted and not bucket else f"{hub.namespace}/{name}")
+
+    ids = {RunFolder(run).id} if RunFolder(run).exists else home.runs_named(source, run) | set(map(_run_of, jobs))
+    ids = {run_id for run_id in ids if home.is_there(source, run_id)}
+    run_id = target.id if target.exists and target.id in ids else _only_one(run, ids)
+    if not run_id:
+        raise InputError(f"The bucket {source.id} holds no run named {run}.")
+    with lock.only_user_of(target.path):
+        home.fetch(source, run_id, target, checkpoints)
+    return target.path
+
+
+def _stored_recipe(run: str | Path | None) -> dict[str, Any]:
+    return runfolder.read_run(Path(run))["recipe"] if run and RunFolder(run).exists else {}
+
+
+def _is_local(run: str | Path | None) -> bool:
+    return _stored_recipe(run).get("backend") == "local"
+
+
+def _local_status(run: RunFolder) -> dict[str, str]:
+    holder = lock.holder(run.path)
+    if run.is_finished:
+        stage = "COMPLETED"
+    else:
+        stage = "RUNNING" if holder else "STOPPED"
+    where = holder.host if holder and not holder.is_here else "this machine"
+    steps_done = len(runfolder.read_rows(run.path / runfolder.METRICS))
+    progress = f"step {steps_done}/{_stored_recipe(run.path)['steps']}"
+    return {"run": run.path.name, "job": where, "stage": stage, "detail": progress}
+
+
+def _hub(run: str | Path | None, namespace: str) -> Any:
+    from .jobs.hub import Hub
+
+    return Hub(namespace or _stored_recipe(run).get("namespace", ""))
+
+
+def _jobs_of(hub: Any, run: str | Path | None) -> list[Any]:
+    """Oldest first. A folder means its own run, and a name every run that goes by it."""
+    from .jobs.hub import oldest_first
+
+    if run and RunFolder(run).exists:
+        return oldest_first(hub.jobs({KIT_LABEL: "1", RUN_LABEL: RunFolder(run).id}))
+    return oldest_first(job for job in hub.jobs({KIT_LABEL: "1"}) if not run or is_named(_run_of(job), run))
+
+
+def _run_of(job: Any) -> str:
+    return job.labels[RUN_LABEL]
+
+
+def _only_one(name: str | Path, ids: set[str]) -> str | None:
+    if len(ids) > 1:
+        raise InputError(f"Several runs go by the name {name}: {', '.join(sorted(ids))}. Give one's id or its folder.")
+    return min(ids, default=None)

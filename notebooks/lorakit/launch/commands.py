@@ -1,91 +1,34 @@
-"""The launcher's commands: their arguments, and what they print."""
+"""The launcher's commands: what each calls, and what it prints. arguments.py has their flags."""
 
 import argparse
 import gc
+import io
 import json
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
-from .. import __version__, runfolder
+from .. import runfolder
 from ..errors import InputError, RunError, Stopped, printable
-from ..presets import PRESETS
-from ..recipe import Recipe, parse_setting, resolve
+from ..recipe import Recipe, is_a_run, parse_setting, resolve
 from . import api, planning
+from .arguments import parser
 from .local import progress_line
-from .scoring import evaluate_run, filter_problems
-from .trying import _as_it_was_run, try_recipe
-
-
-def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser("lorasync", description="Async GRPO with rank-1 LoRA across separate machines.")
-    top.add_argument("--version", action="version", version=f"lorasync {__version__}")
-    commands = top.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(command=command)
-        return sub
-
-    trial = add("try", _try, "show real replies and their rewards, before training or after")
-    run = add("run", _run, "train, or resume an unfinished run")
-    plan = add("plan", _plan, "show what would start and what it would cost")
-    doctor = add("doctor", _doctor, "rehearse a launch on CPU Jobs, in the real image, for cents")
-    status = add("status", _status, "list a run's Jobs, or every run's")
-    logs = add("logs", _logs, "show the log of one of a run's Jobs")
-    stop = add("stop", _stop, "end a run")
-    download = add("download", _download, "copy a run from its bucket")
-    report = add("report", _report, "write a page on one run or several: verdicts, curves and rollouts")
-    score = add("eval", _eval, "score a run's adapters on a set of problems, in this process")
-    sift = add("filter", _filter, "keep the problems that the recipe's model sometimes solves")
-    add("proxy", None, "the proxy alone, for any TRL script")
-
-    for sub in (trial, run, plan, doctor, sift):
-        optional: dict[str, Any] = {"nargs": "?", "default": "smoke"} if sub is doctor else {}
-        sub.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of {', '.join(PRESETS)}", **optional)
-        sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one recipe key")
-    for sub in (status, logs, stop, download):
-        sub.add_argument("run", metavar="RUN", nargs="?" if sub is status else None, help="a run's name or folder")
-        sub.add_argument("--namespace", default="", help="the organisation that owns the Jobs (default: you)")
-    for sub in (run, plan, download):
-        sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: under runs/)")
-    for sub in (run, doctor):
-        sub.add_argument("--yes", action="store_true", help="start paid Jobs without asking")
-    trial.add_argument("--adapter", metavar="PATH", help="an adapter or a run. A run's folder may also be the RECIPE")
-    trial.add_argument("--prompt", metavar="TEXT", help="answer this, with the recipe's system prompt and tools")
-    trial.add_argument("--problems", type=int, default=8, metavar="N", help="how many to try (default: %(default)s)")
-    run.add_argument("--detach", action="store_true", help="return as soon as the Jobs have started")
-    plan.add_argument("--json", action="store_true", help="print JSON")
-    logs.add_argument("--job", default="trainer", help="trainer (the default), watchdog, replica-0, ...")
-    logs.add_argument("--follow", action="store_true", help="keep printing until the Job ends")
-    download.add_argument("--bucket", default="", help="the bucket's name, if the run's Jobs are no longer listed")
-    download.add_argument("--checkpoints", action="store_true", help="copy the checkpoints too")
-    report.add_argument("source", type=Path, nargs="+", metavar="DIR", help="runs, a trainer_state.json or a CSV")
-    report.add_argument("--out", type=Path, metavar="DIR", help="where the report goes (default: report/ in the run)")
-    report.add_argument("--run", dest="name", metavar="NAME", help="which run, if a CSV file holds several")
-    report.add_argument("--published-task", action="store_true", help="a bare log is of the published recipe's task")
-    score.add_argument("run", type=Path, metavar="RUN", help="a run folder")
-    score.add_argument("--dataset", help="a file or a Hub data set (default: the run's eval_dataset)")
-    score.add_argument("--adapter", action="append", metavar="NAME", help="base, or a folder of the run (default: all)")
-    score.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_samples=16")
-    score.add_argument("--out", type=Path, metavar="FILE", help="also write the rows to this new .jsonl file")
-    sift.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new .jsonl file")
-    sift.add_argument("--samples", type=int, default=16, help="tries a problem (default: %(default)s)")
-    sift.add_argument("--low", type=float, default=0.2, help="the lowest pass rate kept (default: %(default)s)")
-    sift.add_argument("--high", type=float, default=0.8, help="the highest (default: %(default)s)")
-    return top
+from .scoring import evaluate_run, filter_problems, recipe_of
+from .trying import try_recipe
 
 
 def main(argv: list[str]) -> int:
     """Where `lorasync.cli` hands over. Returns the exit code."""
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a third of the time to import transformers
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that takes only ASCII must still get its answer
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parser().parse_args(argv)
     # Not SIGHUP: a closed terminal leaves a run on Jobs going, and the reaper ends one on this machine.
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, signal.default_int_handler)
     try:
-        args.command(args)
+        _COMMANDS[args.command](args)
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
         return 130
@@ -114,15 +57,17 @@ def _recipe(args: argparse.Namespace) -> Recipe:
 
 
 def _out(args: argparse.Namespace) -> Path:
-    return args.out or Path("runs", Path(args.recipe).stem)
+    if args.out:
+        return args.out
+    return Path(args.recipe) if is_a_run(args.recipe) else Path("runs", Path(args.recipe).stem)
 
 
 def _try(args: argparse.Namespace) -> None:
-    run = Path(args.recipe).resolve()
-    if args.recipe in PRESETS or not (run / runfolder.RUN).exists():
-        recipe, adapter = _recipe(args), args.adapter
+    if is_a_run(args.recipe):
+        run = Path(args.recipe).resolve()
+        recipe, adapter = recipe_of(run, dict(map(parse_setting, args.set))), args.adapter or run
     else:
-        recipe, adapter = _as_it_was_run(run, dict(map(parse_setting, args.set))), args.adapter or run
+        recipe, adapter = _recipe(args), args.adapter
     try_recipe(recipe, adapter, args.prompt, problems=args.problems, say=_say)
 
 
@@ -136,7 +81,7 @@ def _run(args: argparse.Namespace) -> None:
         on_step=lambda row: _say(progress_line(row, recipe.steps)),
         say=_say,
     )
-    if runfolder.is_finished(out):
+    if runfolder.RunFolder(out).is_finished:
         _say(f"The adapter is in {out / runfolder.FINAL}.")
 
 
@@ -151,7 +96,7 @@ def _doctor(args: argparse.Namespace) -> None:
 
 def _status(args: argparse.Namespace) -> None:
     rows = api.status(args.run, args.namespace)
-    _say("\n".join("{run:12} {job:12} {stage:11} {detail}".format(**row) for row in rows) or "No Jobs were found.")
+    _say("\n".join("{run:20} {job:12} {stage:11} {detail}".format(**row) for row in rows) or "No Jobs were found.")
 
 
 def _logs(args: argparse.Namespace) -> None:
@@ -181,3 +126,18 @@ def _filter(args: argparse.Namespace) -> None:
 def _download(args: argparse.Namespace) -> None:
     out = args.out or Path("runs", Path(args.run).name)
     _say(f"The run is in {api.download(args.run, out, args.bucket, args.namespace, args.checkpoints)}.")
+
+
+_COMMANDS = {
+    "try": _try,
+    "run": _run,
+    "plan": _plan,
+    "doctor": _doctor,
+    "status": _status,
+    "logs": _logs,
+    "stop": _stop,
+    "download": _download,
+    "report": _report,
+    "eval": _eval,
+    "filter": _filter,
+}

@@ -6,7 +6,7 @@ from pathlib import Path
 from .. import runfolder
 from ..errors import InputError
 from ..recipe import Recipe
-from ..task.card import ADAPTER_FILES
+from ..runfolder import ADAPTER_FILES
 from ..task.layers import layer_shapes
 
 NOT_PLAIN_LORA = (
@@ -23,8 +23,8 @@ def adapter_files(recipe: Recipe) -> dict[str, Path]:
         return {}
     from transformers.utils import cached_file
 
-    source = Path(recipe.init_adapter)
-    place = str(source / runfolder.FINAL) if (source / runfolder.RUN).exists() else recipe.init_adapter
+    source = Path(recipe.init_adapter_source)
+    place = str(source / runfolder.FINAL) if (source / runfolder.RUN).exists() else recipe.init_adapter_source
     try:
         config, weights = files = [Path(cached_file(place, name) or "") for name in ADAPTER_FILES]
         _check_settings(json.loads(config.read_text()), recipe)
@@ -57,7 +57,7 @@ def _check_layers(weights: Path, recipe: Recipe) -> None:
     from safetensors import safe_open
 
     wanted = {}
-    for layer, (inputs, outputs) in layer_shapes(recipe.model_source).items():
+    for layer, (inputs, outputs) in layer_shapes(recipe.model_source, recipe.model_revision).items():
         if any(name == "all-linear" or f".{layer}".endswith(f".{name}") for name in recipe.target_modules):
             wanted[f"base_model.model.{layer}.lora_A.weight"] = [recipe.rank, inputs]
             wanted[f"base_model.model.{layer}.lora_B.weight"] = [outputs, recipe.rank]

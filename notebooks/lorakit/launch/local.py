@@ -16,16 +16,17 @@ from lorasync.proxy import ProxyConfig
 from lorasync.sync.courier import secret_for
 from lorasync.sync.receiver import SECRET_ENV
 
-from .. import notes, runfolder
+from .. import events, runfolder
 from ..devices import require_card
 from ..errors import InputError, RunError
-from ..notes import SYNC_ENABLED
 from ..recipe import Recipe
-from ..stalls import EVALUATING, Patience, stacks
-from . import lock
+from ..runfolder import RunFolder
+from ..stacks import stacks
+from . import lock, resume
 from .fleet import LocalReplicas, find_vllm
 from .memory import check_room
-from .prepare import _as_begun, begin_attempt, prepare_locked
+from .patience import Patience
+from .prepare import begin_attempt, carry_out
 from .processes import Processes, Tail, free_ports
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
 from .task import Say
@@ -48,14 +49,18 @@ class LocalRun:
         self._errors: list[str] = []
         self._crashes: list[str] = []
         self._metrics: Tail | None = None
-        self._proxy_log = processes.tail("proxy")
-        self._trainer_logs = [processes.tail(name) for name, s in processes.services.items() if s.role == "trainer"]
+        self._events = Tail(processes.events)
+        self._proxy_events = Tail(records / runfolder.SYNC, _size_of(records / runfolder.SYNC))
+        self._trainer_log = processes.tail("trainer") if "trainer" in processes.services else None
+        self._inode = records.stat().st_ino
         self._unread: deque[str] = deque()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         while True:
             ended = self.processes.collect_ended()
-            self._pass_on_logs()
+            self._check_in_place()
+            self._hear_the_trainer()
+            self._hear_the_proxy()
             self._unread += self._metrics.new_lines() if self._metrics else []
             while self._unread:
                 row = json.loads(self._unread.popleft())
@@ -107,27 +112,39 @@ class LocalRun:
         running = self.processes.running
         return any(name.startswith("replica") and name.replace("replica", "gateway") in running for name in running)
 
-    def _pass_on_logs(self) -> None:
-        for log in self._trainer_logs:
-            heard = [notes.read(line) for line in log.new_lines()]
-            if log is self._trainer_logs[0] or not self._errors:  # every rank may fail alike
-                self._errors += [text for level, text in heard if level == "ERROR"]
-            for level, text in heard:
-                if level in ("INFO", "WARNING"):
-                    self._say(text if level == "INFO" else f"Warning: {text}")
-                elif level == "CRITICAL":
-                    self._crashes.append(text)
-                elif self.echo and not self._step:
-                    self._say("  | " + text.rpartition("\r")[2])  # of a progress bar, its last state
-                if level and text.startswith(EVALUATING):
-                    self._patience.evaluating()
-                if level and text.startswith(SYNC_ENABLED):  # until then, the file may be an earlier attempt's
-                    self._metrics = Tail(self._records / runfolder.METRICS)
-                    self._patience.started()
-        for line in self._proxy_log.new_lines():
-            # That our own replicas are still starting is no news.
-            if " WARNING " in line and (self._step or "is not in use" not in line or not self._has_a_replica()):
-                self._say("Warning: " + line.partition(" WARNING ")[2])
+    def _check_in_place(self) -> None:
+        """The processes know the folder by its path."""
+        if not self._records.exists() or self._records.stat().st_ino != self._inode:
+            raise RunError(
+                f"{self._records} was moved or deleted while its run was going on, so the run was ended. "
+                "To resume it, give its new place as --out."
+            )
+
+    def _hear_the_trainer(self) -> None:
+        if self.echo and not self._step and self._trainer_log:
+            for line in self._trainer_log.new_lines():
+                self._say("  | " + line.rpartition("\r")[2])  # of a progress bar, its last state
+        for event, message in map(events.read, self._events.new_lines()):
+            if event in ("error", "crash"):
+                causes = self._errors if event == "error" else self._crashes
+                if message not in causes:  # every rank may fail alike
+                    causes.append(message)
+                continue
+            self._say(f"Warning: {message}" if event == "warning" else message)
+            if event == "training":  # until then, the file may be an earlier attempt's
+                self._metrics = Tail(self._records / runfolder.METRICS)
+                self._patience.started()
+            elif event == "evaluating":
+                self._patience.evaluating()
+
+    def _hear_the_proxy(self) -> None:
+        """An event with a message is a warning. That our own replicas are still starting is no news."""
+        for line in self._proxy_events.new_lines():
+            with contextlib.suppress(json.JSONDecodeError):  # a full disk leaves broken lines
+                event = json.loads(line)
+                is_no_news = event.get("starting") and not self._step and self._has_a_replica()
+                if "message" in event and not is_no_news:
+                    self._say(f"Warning: {event['message']}")
 
 
 @contextlib.contextmanager
@@ -135,22 +152,37 @@ def start(recipe: Recipe, out: str | Path, say: Say = print) -> Iterator[LocalRu
     """Start or resume a run. Leaving the block ends every process, whatever the reason."""
     if recipe.backend != "local":
         raise InputError("`start` runs on this machine, and this recipe has backend=jobs. Use `run`.")
-    out = Path(out).resolve()
-    recipe = _as_begun(recipe, out, say)
+    run = RunFolder(Path(out).resolve())
+    with lock.only_user_of(run.path):
+        decision = resume.decide(recipe, run, say)
+        if decision.next is resume.Next.NOTHING:
+            carry_out(decision, run, say)
+            say(resume.ALREADY_FINISHED)
+            with Processes(run.path / "logs") as none:
+                yield LocalRun(run.path, none, say)
+            return
+
+        vllm = _check_this_machine(decision.recipe, say)
+        carry_out(decision, run, say)
+        folders = Folders(run.path, run.path, run.path, begin_attempt(run, say))
+        with start_processes(run.recipe, folders, vllm, say) as running, lock.on_stop_request(run.path, running.stop):
+            yield running
+
+
+def _check_this_machine(recipe: Recipe, say: Say) -> Vllm:
     if recipe.device != "cpu" and (verdict := check_room(recipe, require_card(recipe.device))):
         say(verdict)
-    vllm = find_vllm(recipe)
     if recipe.replica_urls:
         try:
             ProxyConfig(recipe.replica_urls, recipe.replica_token_env or None)
             secret_for(recipe.transport)
         except ValueError as error:
             raise InputError(f"replica_urls cannot be used: {error} `plan` shows how to start them.") from None
-    with lock.only_user_of(out):
-        prepare_locked(recipe, out, say, start_over=True)
-        folders = Folders(out, out, out, begin_attempt(out, say))
-        with start_processes(recipe, folders, vllm, say) as running, lock.on_stop_request(out, running.stop):
-            yield running
+    return find_vllm(recipe)
+
+
+def _size_of(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .. import runfolder
 from ..errors import InputError
+from ..runfolder.names import STAGING
 
 LOCK = ".lock"
 STOP = ".stop"
@@ -35,7 +36,8 @@ def only_user_of(out: Path) -> Iterator[None]:
     """Makes the folder if need be, and removes it again if nothing is put in it."""
     is_new = not out.exists()
     names = os.listdir(out) if out.is_dir() else []
-    is_ours_or_empty = runfolder.RUN in names or runfolder.STAGING in names or all(n.startswith(".") for n in names)
+    is_ours = runfolder.RUN in names or STAGING in names
+    is_ours_or_empty = is_ours or all(name.startswith(".") for name in names)
     if not is_new and not (out.is_dir() and is_ours_or_empty):
         raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")
     out.mkdir(parents=True, exist_ok=True)
@@ -44,6 +46,10 @@ def only_user_of(out: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another run is using {out}.") from None
+        except OSError as error:
+            _remove_if_unused(out, is_new)
+            cause = f"The disk that holds {out} cannot lock files ({error.strerror}), so two runs could write into it."
+            raise InputError(f"{cause} Choose an --out on another disk, and move the run when it has ended.") from None
         try:
             with runfolder.writing(out / LOCK):
                 lock.truncate(0)
@@ -51,13 +57,17 @@ def only_user_of(out: Path) -> Iterator[None]:
             (out / STOP).unlink(missing_ok=True)
             yield
         finally:
-            if is_new and os.listdir(out) == [LOCK]:
-                (out / LOCK).unlink()
-                out.rmdir()
+            _remove_if_unused(out, is_new)
+
+
+def _remove_if_unused(out: Path, is_new: bool) -> None:
+    if is_new and out.is_dir() and os.listdir(out) == [LOCK]:
+        (out / LOCK).unlink()
+        out.rmdir()
 
 
 def holder(out: Path) -> Holder | None:
-    with contextlib.suppress(FileNotFoundError), (out / LOCK).open() as lock:
+    with contextlib.suppress(OSError), (out / LOCK).open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

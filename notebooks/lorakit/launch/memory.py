@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..devices import Card
 from ..errors import InputError
 from ..recipe import Recipe
-from .jobs.hardware import GB, KNOWN_SIZES, OVERHEAD_GB, size_of, trainer_gb
+from ..sizes import GB, KNOWN_SIZES, OVERHEAD_GB, size_of, trainer_gb
 
 ENGINE_OVERHEAD_GB = 1  # the embedded engine captures no graphs
 A_SMALL_CARD = Card("a T4", 16, generation=7)  # what a plan assumes where the device is missing

@@ -1,7 +1,6 @@
 """`lorasync plan`: what a recipe would start, and what it would cost. Needs no token, and works offline."""
 
 import itertools
-import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,29 +13,61 @@ from lorasync.sync.receiver import SECRET_ENV
 
 from ..devices import find_card
 from ..errors import InputError
-from ..recipe import BUILT_IN, PATH_KEYS, Recipe
-from ..task.tables import SUFFIXES
+from ..keys import Recipe
+from ..runfolder import RunFolder
+from ..runfolder.names import label_of
+from ..task.own_files import own_files
+from ..vllm_flags import VLLM_ENV, vllm_serve
+from . import inputs
 from .fleet import find_vllm
 from .jobs.cost import PRICES, estimate, paced_by
+from .jobs.differences import differences
 from .jobs.hardware import unchecked
-from .jobs.specs import Launch, differences, job_specs, run_name
+from .jobs.specs import Launch, job_specs
 from .memory import A_SMALL_CARD, check_room, shares
-from .services import VLLM_ENV, Folders, Vllm, local_plan, vllm_serve
+from .services import Folders, Vllm, local_plan
 from .task import check_trl_settings
-
-_ON_THE_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
+    """What `run` would start, as data. `describe` puts it into words."""
     check_trl_settings(recipe)
-    planned: dict[str, Any] = {"recipe": recipe.model_dump()}
-    if recipe.backend == "jobs":
-        cost = estimate(recipe)
-        specs = job_specs(Launch(recipe, run_name(out), recipe.namespace or "USER", "LAUNCH"), cost)
-        jobs = [asdict(spec) | {"price_usd": PRICES[spec.flavor], "cli": spec.cli()} for spec in specs]
-        planned |= {"jobs": jobs, "differences": differences(recipe), "cost": asdict(cost)}
-        live = "today's prices and free hardware, which `run` and `doctor` ask the Hub for"
-        return planned | {"paced_by": paced_by(recipe), "unchecked": [*unchecked(recipe), live]}
+    details = _on_jobs(recipe, out) if recipe.backend == "jobs" else _on_this_machine(recipe, out)
+    return {"recipe": recipe.model_dump(), **details}
+
+
+def _on_jobs(recipe: Recipe, out: str | Path) -> dict[str, Any]:
+    doubts = list(_unchecked_files(recipe))
+    uploads = _uploads(recipe)
+    cost, run = estimate(recipe), RunFolder(out)
+    run_id = run.id if run.exists else f"{label_of(out)}-ID"
+    specs = job_specs(Launch(recipe, run_id, recipe.namespace or "USER", "LAUNCH"), cost)
+    live = "today's prices and free hardware, which `run` and `doctor` ask the Hub for"
+    return {
+        "jobs": [asdict(spec) | {"price_usd": PRICES[spec.flavor], "cli": spec.cli()} for spec in specs],
+        "uploads": uploads,
+        "differences": differences(recipe),
+        "cost": asdict(cost),
+        "paced_by": paced_by(recipe),
+        "unchecked": [*doubts, *unchecked(recipe), live],
+    }
+
+
+def _uploads(recipe: Recipe) -> list[str]:
+    """All that leaves this machine."""
+    columns = "every column" if recipe.own_code else "the prompts and answers"
+    lines = ["the recipe, and the code of lorasync and lorakit"]
+    lines += [f"{columns} of {source}" for source in dict.fromkeys([recipe.dataset, recipe.eval_dataset]) if source]
+    try:
+        files = own_files(recipe).files | inputs.model_files(recipe)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename} cannot run: {error}") from None
+    if recipe.init_adapter:
+        lines.append(f"the adapter's two files, from {recipe.init_adapter}")
+    return lines + [str(file) for file in files.values()]
+
+
+def _on_this_machine(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     try:
         check_urls(recipe.replica_urls)
     except ValueError as error:
@@ -53,21 +84,20 @@ def plan(recipe: Recipe, out: str | Path = "run") -> dict[str, Any]:
     if not card:
         there = f". On a T4 it would take up to {needed.most_gb:.1f} GB (modelled)" if needed else ""
         doubts.append(f"memory: there is no device={recipe.device} here, so `run` would refuse this recipe{there}")
-    planned |= {"memory": memory, "unchecked": doubts}
     services = local_plan(recipe, Folders(Path(out), Path(out), Path("MIRRORS")), itertools.count(8000), vllm)
     own = [vllm_serve(recipe, index, recipe.model_source) for index in range(len(recipe.replica_urls))]
-    return planned | {"services": list(map(asdict, services)), "own_replicas": own, "cost": {"per_hour_usd": 0}}
+    return {
+        "memory": memory,
+        "unchecked": doubts,
+        "services": list(map(asdict, services)),
+        "own_replicas": own,
+        "cost": {"per_hour_usd": 0},
+    }
 
 
 def _unchecked_files(recipe: Recipe) -> Iterator[str]:
     """Refuses a file that is missing."""
-    sources = [(key, getattr(recipe, key)) for key in PATH_KEYS]
-    sources += [(label, label.rpartition(":")[0]) for label in recipe.own_code]
-    for name, source in sources:
-        if source in ("", *BUILT_IN) or Path(source).exists():
-            continue
-        if source.lower().endswith((*SUFFIXES, ".xlsx", ".py")) or not _ON_THE_HUB.fullmatch(source):
-            raise InputError(f"{name}: there is no file or folder {source}.")
+    for name, source in inputs.hub_names(recipe):
         yield f"{name}={source}, which is no file or folder here, so `run` will ask the Hub for it"
     yield "the problems' columns and lengths, the model's template, and the reward. `lorasync try` checks those"
 
@@ -102,11 +132,12 @@ def _own_replicas(planned: dict[str, Any]) -> list[str]:
 
 
 def _jobs(planned: dict[str, Any]) -> list[str]:
-    lines = ["Jobs, in the order they start. `lorasync run` fills in USER and LAUNCH, and first uploads the code."]
+    lines = ["Jobs, in the order they start. `lorasync run` fills in USER, ID and LAUNCH."]
     if planned["recipe"]["transport"] == "direct":
         lines.append(f"It also draws a new {SECRET_ENV} for each launch.")
     for job in planned["jobs"]:
         lines += ["", f"{job['name']}: {job['flavor']}, ${job['price_usd']:.2f} an hour", f"  {job['cli']}"]
+    lines += ["", "What leaves this machine, for your private bucket:", *(f"  - {line}" for line in planned["uploads"])]
     lines += ["", "How this differs from the published set-up:", *(f"  - {line}" for line in planned["differences"])]
     lines += ["", *(f"Not checked: {what}." for what in planned["unchecked"])]
     source = "your expected_step_s"

@@ -9,21 +9,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from ..errors import ending
-from ..stalls import STACKS_ENV
+from .. import events
+from ..errors import ending, quoted
+from ..stacks import STACKS_ENV
 from .services import Service
 
-LOG_LINES_SHOWN = 30
 _TORCHRUNS_OWN = re.compile(r"(failed \(exitcode: .*\n)[\s\S]*")  # its traceback and summary, which name no cause
-
-
-def quoted(heading: str, log: Sequence[str]) -> str:
-    """The end of a log, under a line that says whose it is."""
-    return "\n".join([heading, *(f"  | {line}" for line in log[-LOG_LINES_SHOWN:])])
 
 
 def free_ports() -> Iterator[int]:
@@ -66,6 +61,8 @@ class Tail:
 
     def new_lines(self) -> list[str]:
         """The whole lines that have been added since the last call."""
+        if not self._path.exists():
+            return []
         with self._path.open("rb") as file:
             file.seek(self._position)
             whole, end, _unfinished = file.read().rpartition(b"\n")
@@ -88,6 +85,7 @@ class Processes:
     def __enter__(self) -> Self:
         self.logs.mkdir(parents=True, exist_ok=True)
         self.scratch = Path(tempfile.mkdtemp(prefix="lorasync-"))
+        self.events = self.scratch / "events.jsonl"
         command = [sys.executable, "-I", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
         return self
@@ -103,7 +101,7 @@ class Processes:
     @_uninterrupted()  # or a process could exist that neither this object nor the reaper knows of
     def start(self, service: Service) -> None:
         shared = child_environment()
-        env = shared | self._secrets | {STACKS_ENV: str(self.scratch)} | service.env
+        env = shared | self._secrets | {STACKS_ENV: str(self.scratch), events.FILE_ENV: str(self.events)} | service.env
         if "PYTHONPATH" in shared and "PYTHONPATH" in service.env:
             env["PYTHONPATH"] += os.pathsep + shared["PYTHONPATH"]
         with (self.logs / f"{service.name}.log").open("ab") as log:

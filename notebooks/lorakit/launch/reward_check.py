@@ -14,8 +14,8 @@ from typing import Any
 from .. import runfolder
 from ..errors import InputError, ending
 from ..recipe import Recipe
-from ..task.code import files_to_ship, imported_by
 from ..task.lengths import Problem, Say
+from ..task.own_files import imported_by, own_files
 from ..task.user_reward import HUNG_S, SLOW_S
 from .jobs.specs import IN_THE_IMAGE, requirements
 from .processes import child_environment
@@ -46,7 +46,7 @@ class RewardTrial:
         with tempfile.TemporaryDirectory() as folder:
             for name, file in shipped_code(self._recipe, self._say).items():
                 runfolder.copy(file, Path(folder, name))
-            found = self.as_in_training(Path(folder))
+            found = self.as_in_training(Path(folder), own_files(self._recipe).mains)
         constant = [number for number, values in enumerate(found["rewards"]) if len(set(values)) == 1]
         where_it_lies = self._ask(None, on_a_thread=False).get("rewards") if constant else None
         for number in constant:
@@ -62,21 +62,23 @@ class RewardTrial:
                 )
         return found
 
-    def as_in_training(self, folder: Path) -> dict[str, Any]:
+    def as_in_training(self, folder: Path, mains: dict[str, str]) -> dict[str, Any]:
         """With the copy of the code that is in this folder."""
-        outcome = self._ask(folder, on_a_thread=True)
+        outcome = self._ask(folder, on_a_thread=True, mains=mains)
         if "error" not in outcome:
             return outcome
         only_in_training = "rewards" in self._ask(None, on_a_thread=False)
         raise InputError(outcome["error"] + (f"\n{_DIFFERENCES}" if only_in_training else ""))
 
-    def _ask(self, folder: Path | None, on_a_thread: bool) -> dict[str, Any]:
+    def _ask(self, folder: Path | None, on_a_thread: bool, mains: dict[str, str] | None = None) -> dict[str, Any]:
+        code = {label: str(self._recipe.code_file(label)) for label in self._recipe.own_code}
+        code |= {label: str(folder / name) for label, name in (mains or {}).items() if folder}
         recipe = self._recipe.model_dump() | {"temperature": 1, "group_size": 2}  # a held-out task's may be neither
         trial = {"recipe": recipe, "stops": self._stops, "groups": self._groups, "on_a_thread": on_a_thread}
         elsewhere = folder if self._recipe.backend == "jobs" else None  # a Job has nothing of this directory
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "trial.json")
-            file.write_text(json.dumps(trial | {"folder": folder and str(folder)}))
+            file.write_text(json.dumps(trial | {"code": code}))
             self._run([*module("task.trial"), str(file)], elsewhere)
             return json.loads(file.read_text())
 
@@ -99,7 +101,7 @@ class RewardTrial:
 
 
 _DIFFERENCES = (
-    "Training runs a copy, which has only those files beside it that it imports, or names in a string as in "
+    "Training runs a copy, which has only those files beside it that it imports, or finds from __file__ as in "
     "Path(__file__).with_name('words.txt'), and no hidden ones. It runs on a thread, where signals do not work: "
     "math-verify needs parsing_timeout=None and timeout_seconds=None there."
 )
@@ -117,9 +119,9 @@ def _made_up_groups(problem: Problem, size: int) -> list[list[str]]:
 
 
 def shipped_code(recipe: Recipe, say: Say) -> dict[str, Path]:
-    """`files_to_ship`, checked and listed."""
+    """`own_files`, checked and listed."""
     try:
-        files = files_to_ship(recipe)
+        files = own_files(recipe).files
         if recipe.backend == "jobs":
             _check_imports(files, recipe)
     except InputError:

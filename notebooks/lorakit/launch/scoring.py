@@ -13,7 +13,6 @@ from ..errors import InputError
 from ..imports import whole_imports
 from ..recipe import Recipe, changed, suggestion
 from ..task import scores
-from ..task.code import Code
 from ..task.data import save_problems
 from ..task.replies import stop_tokens
 from ..task.scores import Try
@@ -35,7 +34,7 @@ def try_in_this_process(
 
     device = _device_for(recipe)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
-    policy, tokenizer = load_policy(model, adapter)
+    policy, tokenizer = load_policy(model, adapter, recipe.model_revision)
     options.setdefault("batch_size", max(1, 65_536 // recipe.context))
     options |= recipe.model_dump(include={"max_tokens", "temperature", "seed", "solved_by"})
     options |= {"samples": samples, "reward": task.reward, "sampling": recipe.sampling, "toolbox": Toolbox(recipe)}
@@ -103,7 +102,7 @@ def evaluate_run(
     run = Path(run).expanduser().resolve()
     if out and (Path(out).suffix.lower() != ".jsonl" or Path(out).exists()):
         raise InputError(f"The scores go to a new .jsonl file, and {out} is not one.")
-    recipe = _recipe_of(run, changes | ({"eval_dataset": dataset} if dataset else {}))
+    recipe = recipe_of(run, changes | ({"eval_dataset": dataset} if dataset else {}))
     if not recipe.eval_dataset:
         raise InputError(f"{run} has no eval_dataset. Name the problems with --dataset.")
     chosen = _choose(run, adapters)
@@ -113,7 +112,7 @@ def evaluate_run(
     for name in chosen:
         adapter = None if name == BASE else run / name
         shown = _progress(task, say)
-        groups = try_in_this_process(held_out, task, recipe.model_in(run), adapter, held_out.group_size, on_group=shown)
+        groups = try_in_this_process(held_out, task, recipe.model_source, adapter, held_out.group_size, on_group=shown)
         rows.append({"adapter": name, **scores.summarise(groups), "temperature": held_out.temperature})
         say(f"{name:{max(map(len, chosen))}}  {scores.describe(rows[-1])}")
         if out:
@@ -127,15 +126,11 @@ def _progress(task: Task, say: Say) -> Callable[..., object]:
     return lambda *_: bar.update() and say(str(bar))  # `update` is true when a line is due
 
 
-def _recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
-    stored = Recipe(**runfolder.read_run(run)["recipe"])
-
-    def copy_of(label: str) -> str:  # as it was trained with, whatever has become of the user's file
-        code = Code.of(label, stored, run)
-        return f"{code.path}:{code.name}" if label in stored.own_code else label
-
-    own: dict[str, Any] = {"backend": "local", "environment": copy_of(stored.environment)}
-    own |= {"reward": list(map(copy_of, stored.rewards)), "tools": list(map(copy_of, stored.tools))}
+def recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
+    folder = runfolder.RunFolder(run)
+    folder.check_copies()
+    stored = folder.recipe
+    own: dict[str, Any] = {"backend": "local"}
     if not find_card(stored.device):  # the run may have been trained on another machine
         own["device"] = "cpu"
     if "reward" in changes:
@@ -144,8 +139,10 @@ def _recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
 
 
 def _choose(run: Path, wanted: Sequence[str] | None) -> list[str]:
-    results = [run / name for name in (runfolder.BEST, runfolder.FINAL) if runfolder.is_complete(run / name)]
-    there = [BASE, *(folder.name for folder in [*runfolder.checkpoints(run), *results])]
+    places = [run, *sorted(run.glob("ended-at-*"))]
+    results = [place / name for place in places for name in (runfolder.BEST, runfolder.FINAL)]
+    results = [folder for folder in results if all((folder / name).exists() for name in runfolder.ADAPTER_FILES)]
+    there = [BASE, *(folder.relative_to(run).as_posix() for folder in [*runfolder.checkpoints(run), *results])]
     for name in wanted or []:
         if name not in there:
             raise InputError(f"{run} has no adapter {name!r}.{suggestion(name, there)} It has {', '.join(there)}.")

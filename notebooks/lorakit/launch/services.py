@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Literal
 
 from lorasync.proxy.router import default_imbalance
-from lorasync.sync import lora_rank_limit, slots_needed
-from lorasync.sync.courier import MIDDLEWARE, RECEIVER_FILE
+from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import FOLDER_ENV
 
 from ..devices import find_card
 from ..recipe import Recipe
+from ..vllm_flags import VLLM_ENV, flags, replica_flags, versions_behind
 from .memory import A_SMALL_CARD, shares
 
 PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
-VLLM_ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
 
 # vLLM's CPU build: its smallest block is 32, and its LoRA layers have no float32.
 VLLM_CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--lora-dtype", "bfloat16", "--block-size", "32"]
@@ -52,44 +51,9 @@ class Folders:
     replicas_file: Path | None = None  # names the replicas, a URL a line, where more may join later
 
 
-def flags(**values: object) -> list[str]:
-    """`max_loras=6` as `--max-loras 6`. True is a bare flag, and None or False none."""
-    words = []
-    for key, value in values.items():
-        if value is not None and value is not False:
-            words += ["--" + key.replace("_", "-")] + ([] if value is True else [str(value)])
-    return words
-
-
 def module(name: str) -> list[str]:
     package = "lorasync" if name == "proxy" else PACKAGE
     return [sys.executable, "-P", "-m", f"{package}.{name}"]  # -P: files in the user's directory shadow nothing
-
-
-def replica_flags(recipe: Recipe, index: int) -> list[str]:
-    """What every replica is started with, whatever the engine and wherever it runs."""
-    slots = slots_needed(_versions_behind(recipe))
-    return flags(
-        max_model_len=recipe.context,
-        logprobs_mode="processed_logprobs",
-        generation_config="vllm",
-        enable_lora=True,
-        max_lora_rank=lora_rank_limit(recipe.rank),
-        max_loras=slots,
-        # An evicted adapter is read again from a folder that TRL may have deleted, and that kills the engine.
-        max_cpu_loras=4 * slots,
-        # TRL 1.14.2 sends no seed, so replicas with one seed would return the same samples.
-        seed=(recipe.seed * 64 + index) % 2**32,  # vLLM seeds NumPy, which takes no more
-        enable_prompt_tokens_details=True,
-        max_num_seqs=recipe.max_num_seqs or None,
-        middleware=MIDDLEWARE if recipe.transport == "direct" else None,
-    )
-
-
-def vllm_serve(recipe: Recipe, index: int, model: str, **where: object) -> list[str]:
-    """A replica on a GPU of its own."""
-    gpu = flags(served_model_name=recipe.model, **where, dtype="bfloat16", gpu_memory_utilization=0.85)
-    return ["vllm", "serve", model, *gpu, *replica_flags(recipe, index), *recipe.vllm_args]
 
 
 def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterator[int], vllm: Vllm) -> list[Service]:
@@ -133,7 +97,7 @@ def proxy_service(
         stall_s=recipe.stall_s,
         no_policy_check=not recipe.policy_check,
         model=recipe.model,
-        max_staleness=_versions_behind(recipe),
+        max_staleness=versions_behind(recipe),
         rank=recipe.rank,
         context=recipe.context,
         records=records,
@@ -196,11 +160,6 @@ def _sharing(recipe: Recipe) -> dict[str, str]:
     if recipe.device == "cuda":  # tensors of ever new sizes leave gaps, which no other process on the card can use
         env["PYTORCH_CUDA_ALLOC_CONF"] = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return env
-
-
-def _versions_behind(recipe: Recipe) -> int:
-    """How many adapters beside the newest may be in use. One under evaluation needs a slot, as an old version does."""
-    return recipe.max_staleness + bool(recipe.eval_dataset)
 
 
 def _url(port: int) -> str:

@@ -12,6 +12,7 @@ from ..task.chat import Chat
 from ..task.data import Problem, load_problems, prompt_ids, that_fit
 from ..task.lengths import Say
 from ..task.reward import doubtful_answers
+from ..task.stored_problems import stored_problems
 from ..task.user_reward import reward_of
 from .model_check import checked_tokenizer
 from .reward_check import RewardTrial
@@ -77,16 +78,20 @@ def load_held_out(recipe: Recipe, training: list[Problem], say: Say = print) -> 
 
 def check_prepared(out: Path, say: Say = print) -> None:
     """Load a run folder's tokenizer, model configuration and problems, and call its reward, as the trainer will."""
-    recipe = Recipe(**runfolder.read_run(out)["recipe"])
-    tokenizer, stops = checked_tokenizer(recipe.model_copy(update={"model": recipe.model_in(out)}))
+    recipe = runfolder.RunFolder(out).recipe
+    tokenizer, stops = checked_tokenizer(recipe)
     say(f"tokenizer and model configuration: {type(tokenizer).__name__}, {len(tokenizer):,} tokens")
     problems = runfolder.read_rows(out / runfolder.PROBLEMS)
     say(f"problems: {len(problems):,}")
-    RewardTrial(recipe, problems, tokenizer, stops, say).as_in_training(out.resolve())
+    RewardTrial(recipe, problems, tokenizer, stops, say).as_in_training(
+        out.resolve(), runfolder.RunFolder(out).about["code"]
+    )
     say(f"reward: {', '.join([*recipe.rewards, *recipe.tools, *filter(None, [recipe.environment])])}")
 
 
 def _read(recipe: Recipe, say: Say) -> list[Problem]:
+    if "dataset" in recipe.copies.files:
+        return stored_problems(recipe)
     columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix", "system_prompt"})
     built_in = [name for name in recipe.rewards if name not in recipe.own_code]
     own_reward = built_in != recipe.rewards or bool(recipe.environment)

@@ -13,7 +13,7 @@ from ..task.data import ASK_FOR_BOX, Problem
 from ..task.replies import as_text
 from ..task.scores import Try
 from .init_adapter import adapter_files
-from .scoring import _device_for, _recipe_of, try_in_this_process
+from .scoring import _device_for, try_in_this_process
 from .task import Say, Task, _read, load_task
 
 CHARACTERS_SHOWN = 400
@@ -60,14 +60,6 @@ def try_recipe(
     advice = list(_advice(recipe, figures, groups))
     say("\n".join(["", *_summary(figures), "", *(advice or ["Nothing here needs changing."])]))
     return figures | {"advice": advice}
-
-
-def _as_it_was_run(run: Path, changes: dict[str, Any]) -> Recipe:
-    """A run's recipe, with its own copies of the code and the problems."""
-    copies = {"dataset": run / runfolder.PROBLEMS, "eval_dataset": run / runfolder.EVAL_PROBLEMS}
-    own: dict[str, Any] = {key: file for key, file in copies.items() if file.exists()}
-    own |= {"prompt_column": "", "answer_column": "", "subset": "", "eval_subset": ""}
-    return _recipe_of(run, changes if copies.keys() & changes.keys() else own | changes)
 
 
 def _weights(recipe: Recipe, adapter: str | Path | None) -> Path | None:

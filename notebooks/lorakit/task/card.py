@@ -1,74 +1,75 @@
-"""An adapter as a result: its two files, a model card that says only what the run's records say, and a seal."""
+"""An adapter's model card. It is made to be uploaded, so it says only what is public, and only what the records say."""
 
-import itertools
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import tomlkit
 
 from .. import runfolder
-from ..recipe import CODE_KEYS, PATH_KEYS, Recipe
+from ..keys import Is, Recipe, keys_that
+from ..runfolder import RunFolder
 from ..trl_fields import for_generate
 from .data import ASK_FOR_BOX
+from .scores import is_reliable
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-# A card is made to be uploaded, and these name the user's own machines and accounts.
-PRIVATE_KEYS = {"replica_urls", "replica_token_env", "namespace", "bucket", "trackio", "vllm_args"}
-_CARD = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
+_TEMPLATE = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
 
 
-def seal_adapter(source: Path, target: Path, step: int) -> None:
-    """Make `target`, a folder of a run, from the adapter in `source`."""
-    staged = target.with_name(f".{target.name}.tmp")
-    shutil.rmtree(staged, ignore_errors=True)
-    staged.mkdir()
-    for name in ADAPTER_FILES:
-        shutil.copyfile(source / name, staged / name)
-    runfolder.write_text(staged / "README.md", model_card(target.parent, step))
-    runfolder.seal(staged)
-    shutil.rmtree(target, ignore_errors=True)
-    staged.rename(target)
-
-
-def model_card(out: Path, step: int) -> str:
-    run = runfolder.read_run(out)
-    recipe = Recipe(**run["recipe"])
-    settings = recipe.model_dump(exclude=PRIVATE_KEYS, exclude_defaults=True)
-    settings |= {key: _without_folders(settings[key]) for key in settings.keys() & {*PATH_KEYS, *CODE_KEYS}}
+def model_card(run: RunFolder, step: int) -> str:
+    about = run.about
+    recipe = Recipe(**about["recipe"])
+    scores = {row["step"]: row for row in runfolder.read_rows(run.path / runfolder.EVAL)}
+    reliable = {at: row for at, row in scores.items() if is_reliable(row)}
+    best_reward = max((row["reward"] for row in reliable.values()), default=None)
+    first_prompt = next(runfolder.each_row(run.path / runfolder.PROBLEMS))["prompt"]
     on_the_hub = not Path(recipe.model_source).is_absolute()
-    scores = {row["step"]: row for row in runfolder.read_rows(out / runfolder.EVAL)}
-    template = jinja2.Template(_CARD, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+
+    template = jinja2.Template(
+        _TEMPLATE, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
     return template.render(
-        {"run": run, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps},
+        {"run": about, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps},
         on_the_hub=on_the_hub,
-        base=recipe.model if on_the_hub else "BASE_MODEL",
+        base=_base_arguments(recipe.model if on_the_hub else "BASE_MODEL", about.get("model_revision")),
         rewards=recipe.rewards or [recipe.environment],
-        first=scores.get(0),
-        own=scores.get(step),
-        is_best=step in scores and scores[step]["reward"] == max(row["reward"] for row in scores.values()),
-        messages=_messages(out, recipe),
+        first=reliable.get(0),
+        own=reliable.get(step),
+        unreliable=None if step in reliable else scores.get(step),
+        is_best=step in reliable and reliable[step]["reward"] == best_reward,
+        messages=_messages(recipe, first_prompt),
+        has_an_opening=len(first_prompt) > 1 + bool(recipe.system_prompt),
         sampling=for_generate(recipe.held_out.temperature, recipe.sampling) | {"max_new_tokens": recipe.max_tokens},
-        versions=", ".join(f"{name} {version}" for name, version in run["versions"].items()),
-        settings="\n".join(f"{key} = {_as_toml(value)}" for key, value in settings.items()),
+        versions=", ".join(f"{name} {version}" for name, version in about["versions"].items()),
+        settings=tomlkit.dumps(_public_settings(recipe)).strip(),
     )
 
 
-def _messages(out: Path, recipe: Recipe) -> list[dict[str, Any]]:
-    """Of the data it shows only the messages that the prompts have in common, such as a system prompt."""
-    prompts = [row["prompt"] for row in itertools.islice(runfolder.each_row(out / runfolder.PROBLEMS), 100)]
-    *opening, question = prompts[0]
-    shared = [message for message in opening if all(message in prompt for prompt in prompts)]
-    suffix = ASK_FOR_BOX if question["content"].endswith(ASK_FOR_BOX) else ""
-    return [*shared, {"role": "user", "content": "QUESTION" + (recipe.prompt_suffix or suffix)}]
+def _base_arguments(model: str, revision: str | None) -> str:
+    return json.dumps(model) + (f", revision={json.dumps(revision)}" if revision else "")
 
 
-def _as_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(each)}" for key, each in value.items()) + "}"
-    return json.dumps(value, ensure_ascii=False)
+def _public_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = recipe.model_dump(exclude=keys_that(Is.PRIVATE), exclude_defaults=True)
+    for key in settings.keys() & keys_that(Is.PATH | Is.CODE):
+        settings[key] = _without_folders(settings[key])
+    return _without_nulls(settings)
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML has none."""
+    kept = {key: value for key, value in table.items() if value is not None}
+    return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _messages(recipe: Recipe, first_prompt: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What the recipe adds to a question. Nothing of the data set's is shown, not even its system message."""
+    system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
+    asks_for_a_box = first_prompt[-1]["content"].endswith(ASK_FOR_BOX)
+    suffix = recipe.prompt_suffix or (ASK_FOR_BOX if asks_for_a_box else "")
+    return [*system, {"role": "user", "content": "QUESTION" + suffix}]
 
 
 def _named(*sources: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import queue
+import shutil
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -14,6 +15,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
+from .. import runfolder
+from ..errors import InputError
 from ..recipe import Recipe
 from ..trl_fields import for_generate
 from .calls import _background_loop
@@ -32,10 +35,11 @@ class Answer(NamedTuple):
     correct: bool
 
 
-def load_policy(model: str | Path, adapter: str | Path | None = None) -> tuple[Any, Any]:
+def load_policy(model: str | Path, adapter: str | Path | None = None, revision: str | None = None) -> tuple[Any, Any]:
     """A model in float32, with the adapter if one is named, and its tokenizer, with the adapter's template if any."""
-    policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    revision = revision or _revision_trained_on(model, adapter)
+    policy = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
     if adapter is not None:
         policy = PeftModel.from_pretrained(policy, adapter, torch_device="cpu")  # or PEFT would go through a GPU
         if template := cached_file(adapter, "chat_template.jinja", _raise_exceptions_for_missing_entries=False):
@@ -44,10 +48,31 @@ def load_policy(model: str | Path, adapter: str | Path | None = None) -> tuple[A
 
 
 def merge_adapter(model: str | Path, adapter: str | Path, out: str | Path) -> None:
-    """Save the model with the adapter added into its weights. In float32: bfloat16 would round a small update away."""
+    """Save the model with the adapter added into its weights. In float32: bfloat16 would round a small update away.
+
+    `out` is a new or empty folder, or one that this function wrote and nobody has changed since.
+    """
+    out = Path(out)
+    is_an_earlier_merge = (out / "config.json").exists() and out.resolve() != Path(model).resolve()
+    holds_something = out.is_file() or (out.exists() and any(out.iterdir()))
+    if holds_something and not (is_an_earlier_merge and runfolder.is_untouched(out)):
+        raise InputError(f"{out} already holds files, which the merged model would overwrite. Choose a new folder.")
     policy, tokenizer = load_policy(model, adapter)
-    policy.merge_and_unload().save_pretrained(out)
-    tokenizer.save_pretrained(out)
+    staged = out.with_name(f".{out.name}.tmp")  # an interrupt leaves nothing that the next call would refuse
+    shutil.rmtree(staged, ignore_errors=True)
+    policy.merge_and_unload().save_pretrained(staged)
+    tokenizer.save_pretrained(staged)
+    runfolder.seal(staged)
+    shutil.rmtree(out, ignore_errors=True)
+    staged.rename(out)
+
+
+def _revision_trained_on(model: str | Path, adapter: str | Path | None) -> str | None:
+    """An adapter that still lies in its run is loaded on the very commit that it was trained on."""
+    run = runfolder.RunFolder(Path(adapter or "").resolve().parent)
+    if adapter is None or not run.exists or run.about["recipe"]["model"] != str(model):
+        return None
+    return run.about.get("model_revision")
 
 
 def sample_answers(

@@ -1,6 +1,5 @@
 """A run's evaluations: scores snapshots of the adapter one after another, and keeps the records and the best."""
 
-import contextlib
 import logging
 import multiprocessing
 import pickle
@@ -17,13 +16,12 @@ from .. import runfolder
 from ..errors import ending
 from ..recipe import Recipe
 from . import remote, scores
-from .card import seal_adapter
+from .card import model_card
 from .chat import Chat
 from .replies import as_text
 
 log = logging.getLogger(__name__)
 
-SNAPSHOTS = ".eval"
 PROBLEMS_RECORDED = 8
 BACKLOG = 3
 _LAST_MOMENTS_S = 3.0
@@ -33,7 +31,7 @@ class Evaluator:
     """Never blocks training, and never ends it: a failed evaluation is a warning.
 
         evaluator = Evaluator(recipe, out, server)
-        evaluator.resume(step)        # None for a run that starts from the beginning
+        evaluator.resume()            # after `RunFolder.rewind`
         evaluator.submit(snapshot)    # a folder that `snapshot_folder` named
         evaluator.wait()
 
@@ -49,19 +47,18 @@ class Evaluator:
         self._best_step: int | None = None
         threading.Thread(target=self._work, name="evaluator", daemon=True).start()
 
-    def resume(self, step: int | None) -> None:
-        """Forget what came after the checkpoint, and take up the evaluations before it that never finished."""
-        last = -1 if step is None else step
-        self._rows = [row for row in runfolder.read_rows(self._out / runfolder.EVAL) if row["step"] <= last]
+    def resume(self) -> None:
+        """Take up the evaluations that an earlier attempt never finished."""
+        self._rows = runfolder.read_rows(self._out / runfolder.EVAL)
         self._write([])
         scored = {row["step"] for row in self._rows}
-        for folder in self._snapshots():
-            if _step_of(folder) > last or not runfolder.is_complete(folder):
-                shutil.rmtree(folder, ignore_errors=True)
         best = _best_step(self._rows)
         if best is not None and best not in map(_step_of, self._snapshots()):  # a finished run goes on
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copytree(self._out / runfolder.BEST, snapshot_folder(self._out, best, 0))
+            snapshot = snapshot_folder(self._out, best, 0)
+            if (self._out / runfolder.BEST).exists():
+                for name in runfolder.ADAPTER_FILES:
+                    runfolder.copy(self._out / runfolder.BEST / name, snapshot / name)
+                runfolder.seal(snapshot)
         self._keep_the_best()
         for folder in self._snapshots():
             if _step_of(folder) not in scored:
@@ -129,10 +126,11 @@ class Evaluator:
     def _keep_the_best(self) -> None:
         snapshots = {_step_of(folder): folder for folder in self._snapshots()}
         best = _best_step(self._rows)
+        run = runfolder.RunFolder(self._out)
         if best is None:
-            shutil.rmtree(self._out / runfolder.BEST, ignore_errors=True)
+            run.drop_best()
         elif best != self._best_step and best in snapshots:
-            seal_adapter(snapshots[best], self._out / runfolder.BEST, best)
+            run.keep_best(snapshots[best], model_card(run, best))
         self._best_step = best
 
         checkpoint = runfolder.step_of(runfolder.last_checkpoint(self._out))
@@ -142,12 +140,12 @@ class Evaluator:
             shutil.rmtree(snapshots[step], ignore_errors=True)
 
     def _snapshots(self) -> list[Path]:
-        return sorted((self._out / SNAPSHOTS).glob("step-*"), key=_step_of)
+        return sorted((self._out / runfolder.SNAPSHOTS).glob("step-*"), key=_step_of)
 
 
 def snapshot_folder(out: Path, step: int, attempt: int) -> Path:
     """No attempt uses another's path, since a mount may go on showing a path's old files."""
-    return out / SNAPSHOTS / f"step-{step}-attempt-{attempt}"
+    return out / runfolder.SNAPSHOTS / f"step-{step}-attempt-{attempt}"
 
 
 def _step_of(snapshot: Path) -> int:

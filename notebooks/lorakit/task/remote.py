@@ -11,7 +11,7 @@ from typing import Any
 
 import aiohttp
 
-from .. import notes, runfolder
+from .. import events, runfolder
 from ..errors import RunError
 from ..imports import uncollected
 from ..recipe import Recipe
@@ -56,16 +56,16 @@ class _HeldOut:
     """What the evaluator's process keeps from one evaluation to the next."""
 
     def __init__(self, out: Path, pickled_chat: bytes | None) -> None:
-        notes.write_to_log()
+        events.send_to_launcher()
         _give_process_to_users_code()
-        recipe = Recipe(**runfolder.read_run(out)["recipe"])
+        recipe = runfolder.RunFolder(out).recipe
         with uncollected():
             chat = pickle.loads(pickled_chat) if pickled_chat else None
-            self.chat = chat or Chat.of(recipe, *load_tokenizer(recipe.model_in(out)))
+            self.chat = chat or Chat.of(recipe, *load_tokenizer(recipe.model_source, recipe.model_revision))
         self.recipe = recipe.held_out
         self.problems = runfolder.read_rows(out / runfolder.EVAL_PROBLEMS)
-        self.reward = reward_of(recipe, self.chat.stops, out)
-        self.toolbox = Toolbox(recipe, out)
+        self.reward = reward_of(recipe, self.chat.stops)
+        self.toolbox = Toolbox(recipe)
 
 
 _held_out = functools.cache(_HeldOut)

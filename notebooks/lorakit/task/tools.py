@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
@@ -20,14 +19,14 @@ from .user_reward import as_numbers
 class Toolbox:
     """`begin` a conversation, and `end` it to get its environment's reward and free that for the next."""
 
-    def __init__(self, recipe: Recipe, folder: Path | None = None) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self.tools: list[Callable[..., Any]] = []
         for label in recipe.tool_sources:
-            code = Code.of(label, recipe, folder)
+            code = Code.of(label, recipe)
             with _blaming("tools", code):
                 found = load(code.path, code.name)
                 self.tools += found if isinstance(found, list | tuple) else [found]
-        self.code = Code.of(recipe.environment, recipe, folder)
+        self.code = Code.of(recipe.environment, recipe)
         with self.blaming():
             self.environment = load(self.code.path, self.code.name) if recipe.environment else None
         self._idle: list[Any] = []

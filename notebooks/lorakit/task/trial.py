@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
-from ..recipe import Recipe
+from ..keys import Copies, Recipe
 from .calls import _give_process_to_users_code
 from .reward import score
 from .tools import Toolbox
@@ -23,7 +23,7 @@ from .user_reward import rewards_of
 def rewards(trial: dict[str, Any]) -> list[list[float | None]]:
     """For each reward, its value for every reply."""
     values: list[list[float | None]] = []
-    for reward in rewards_of(Recipe(**trial["recipe"]), trial["stops"], _folder(trial)).values():
+    for reward in rewards_of(_recipe(trial), trial["stops"]).values():
         reward.strict = True
         values.append([])
         for problem, replies, ids in trial["groups"]:
@@ -36,8 +36,8 @@ def tools(trial: dict[str, Any]) -> dict[str, Any]:
     """The tools as the model is told of them, and each problem's prompt as the environment completes it."""
     from transformers.utils import get_json_schema
 
-    recipe = Recipe(**trial["recipe"])
-    toolbox, prompts = Toolbox(recipe, _folder(trial)), []
+    recipe = _recipe(trial)
+    toolbox, prompts = Toolbox(recipe), []
     for problem, *_ in trial["groups"]:
         prompt, callables, environment = toolbox.opening(problem)
         prompts.append(prompt)
@@ -55,8 +55,9 @@ def tools(trial: dict[str, Any]) -> dict[str, Any]:
     return {"tools": list(schemas.values()), "prompts": prompts}
 
 
-def _folder(trial: dict[str, Any]) -> Path | None:
-    return trial["folder"] and Path(trial["folder"])
+def _recipe(trial: dict[str, Any]) -> Recipe:
+    files = {label: Path(file) for label, file in trial["code"].items()}
+    return Recipe(**trial["recipe"]).with_copies(Copies(files=files))
 
 
 if __name__ == "__main__":

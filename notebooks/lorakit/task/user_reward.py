@@ -6,7 +6,6 @@ import itertools
 import math
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from ..errors import RewardError
@@ -103,9 +102,9 @@ def as_numbers(values: Any, count: int, strict: bool = False) -> list[float | No
     return [None if number is None or math.isnan(number) else number for number in numbers]
 
 
-def rewards_of(recipe: Recipe, stops: Collection[int], folder: Path | None = None) -> dict[str, CheckedReward]:
-    """By the names of their curves. With a run's `folder`, a reward of the user's own is that folder's copy."""
-    codes = [Code.of(label, recipe, folder) for label in recipe.rewards]
+def rewards_of(recipe: Recipe, stops: Collection[int]) -> dict[str, CheckedReward]:
+    """By the names of their curves."""
+    codes = [Code.of(label, recipe) for label in recipe.rewards]
     names = [code.name for code in codes]
     rewards = {}
     for number, code in enumerate(codes, 1):
@@ -116,9 +115,9 @@ def rewards_of(recipe: Recipe, stops: Collection[int], folder: Path | None = Non
     return rewards
 
 
-def reward_of(recipe: Recipe, stops: Collection[int], folder: Path | None = None) -> CheckedReward | WeightedRewards:
+def reward_of(recipe: Recipe, stops: Collection[int]) -> CheckedReward | WeightedRewards:
     """The recipe's rewards as one function, since TRL has no weights."""
-    rewards = rewards_of(recipe, stops, folder)
+    rewards = rewards_of(recipe, stops)
     if len(rewards) == 1 and not recipe.reward_weights:
         return rewards.popitem()[1]
     return WeightedRewards(rewards, recipe.reward_weights)

@@ -1,8 +1,6 @@
 """Writes metrics.jsonl and marks checkpoints as complete."""
 
 import json
-import math
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -12,17 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from .. import runfolder
-
-
-def _row(entry: dict[str, Any]) -> dict[str, Any]:
-    numbers = {key: value if value is None or math.isfinite(value) else None for key, value in entry.items()}
-    return {"step": entry["step"], **numbers}
-
-
-def rewind_metrics(path: Path, checkpoint: Path | None) -> None:
-    """Start the file from the checkpoint's own history, so that steps which are trained again appear once."""
-    history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"] if checkpoint else []
-    runfolder.write_text(path, runfolder.as_lines(_row(entry) for entry in history if "loss" in entry))
+from ..runfolder.folder import metrics_row
 
 
 class Recorder(TrainerCallback):
@@ -35,7 +23,7 @@ class Recorder(TrainerCallback):
         entry = state.log_history[-1]
         if state.is_world_process_zero and "loss" in entry:  # not the closing summary
             entry["time"] = round(time.time(), 3)
-            runfolder.append_rows(self._metrics, [_row(entry)])
+            runfolder.append_rows(self._metrics, [metrics_row(entry)])
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         folder, model = Path(args.output_dir, f"checkpoint-{state.global_step}"), parts["model"]
@@ -49,10 +37,8 @@ class Recorder(TrainerCallback):
         if state.is_world_process_zero:
             if self._trainer:
                 self._note_next_prompt(folder / "rollout_state.json")
-            runfolder.seal(folder)
             # Not transformers' own limit, which would delete the last sealed checkpoint before this one is.
-            for old in runfolder.checkpoints(folder.parent)[: -self._most_kept] if self._most_kept else []:
-                shutil.rmtree(old, ignore_errors=True)  # a mount's hiccup must not end the run
+            runfolder.RunFolder(folder.parent).seal_checkpoint(state.global_step, self._most_kept)
 
     def _note_next_prompt(self, file: Path) -> None:
         """TRL resumes at the first group it has not trained on. One dropped as stale would pin that for good."""

@@ -17,7 +17,6 @@ from trl.experimental.async_grpo import async_rollout_worker as trl
 
 from .. import runfolder
 from ..errors import RunError
-from ..recipe import Recipe
 from ..task.calls import _give_process_to_users_code
 from ..task.chat import BROKEN_OFF, Chat, Conversation, Turn
 from ..task.remote import _complete
@@ -65,10 +64,10 @@ class Loop(trl._AsyncRolloutLoop):
 
     def __init__(self, *, out: Path, chat: Chat, pace: Any, scoring_since: Any = None, **settings: Any) -> None:
         super().__init__(**settings)
-        self._recipe = recipe = Recipe(**runfolder.read_run(out)["recipe"])
+        self._recipe = recipe = runfolder.RunFolder(out).recipe
         self._problems = runfolder.read_rows(out / runfolder.PROBLEMS)
         self._first_group = settings["dataset_start_index"]
-        self._chat, self._toolbox = chat, Toolbox(recipe, out)
+        self._chat, self._toolbox = chat, Toolbox(recipe)
         (self._reward,) = settings["reward_funcs"]
         self._gate = Gate(pace, recipe.group_size, lambda: self.model_version) if recipe.lookahead else None
         self._grader_failures = self._generating = 0

@@ -1,6 +1,5 @@
 """Follows each sample from the rollout worker into the step that trains on it, and writes rollouts.jsonl."""
 
-import json
 from collections import deque
 from pathlib import Path
 from typing import Any, Literal
@@ -63,16 +62,3 @@ class TrainedSamples(TrainerCallback):
 def _replica_of_each_token(sample: dict[str, Any]) -> torch.Tensor:
     replica = sample["metrics"].origin.replica
     return torch.full((len(sample["input_ids"]),), -1 if replica is None else replica)
-
-
-def rewind_rollouts(file: Path, step: int) -> None:
-    """Cut the file after this step, so that steps which are trained again appear once."""
-    if not file.exists():
-        return
-    with file.open("r+b") as lines:
-        end = 0
-        for line in lines:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                break
-            end += len(line)
-        lines.truncate(end)

@@ -16,7 +16,7 @@ from trl.experimental.async_grpo import AsyncGRPOTrainer, async_grpo_trainer
 
 from lorasync.background import publish_in_background
 
-from .. import notes, runfolder
+from .. import events, runfolder
 from ..devices import require_card
 from ..errors import RunError
 from ..recipe import Recipe
@@ -56,9 +56,9 @@ def build_trainer(
     out: Path, records: Path, server: str, resume: Path | None, worker: WorkerProcess | None, chat: Chat
 ) -> Any:
     """Call it on every rank. The first one has the `worker`."""
-    run = runfolder.read_run(out)
-    recipe, attempt = Recipe(**run["recipe"]), len(run["attempts"])
-    model = recipe.model_in(out)
+    run = runfolder.RunFolder(out)
+    recipe, attempt = run.recipe, len(run.about["attempts"])
+    model = recipe.model_source
     tokenizer = chat.tokenizer if chat.parse else compat.plain_responses(chat.tokenizer, chat.stops)
 
     sharded = os.environ.get("ACCELERATE_USE_FSDP") == "true"
@@ -81,14 +81,14 @@ def build_trainer(
         args=args,
         peft_config=lora_config(recipe, not_adapted(model, resume)),
         train_dataset=Dataset.from_dict({"prompt": [""]}),  # the worker reads the problems itself
-        reward_funcs=reward_of(recipe, chat.stops, out),
+        reward_funcs=reward_of(recipe, chat.stops),
         processing_class=tokenizer,
         callbacks=[FiniteWeights(), NoSignal()],
     )
     if not trainer._lora_sync:
         raise RunError("TRL would send merged weights over NCCL, and not the adapter alone. Its log says why.")
     if worker:
-        log.info("%s.", notes.SYNC_ENABLED)
+        events.tell("training", "Adapter-only vLLM sync enabled.")
     if recipe.init_adapter and not resume:
         set_peft_model_state_dict(trainer.model, load_file(out / runfolder.INIT / "adapter_model.safetensors"))
     _add_records_and_options(trainer, recipe, records, worker, attempt)

@@ -10,7 +10,7 @@ import multiprocessing.queues
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .. import notes
+from .. import events
 from ..imports import uncollected
 
 
@@ -81,7 +81,7 @@ class WorkerProcess:
 
 
 def _work(inbox: Connection, shared: dict[str, Any], ours: dict[str, Any]) -> None:
-    notes.write_to_log()
+    events.send_to_launcher()
     with uncollected():
         from . import rollouts
 

@@ -1,12 +1,14 @@
 """How long a run takes, what it costs, and the timeout that keeps it under its cap. The times are modelled."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import InputError
-from ...presets import PRESETS, PUBLISHED
+from ...presets import PRESETS
 from ...recipe import Recipe
-from .hardware import FLAVORS, GB, PUBLISHED_SIZE, ModelSize, cache_tokens, check_fit, size_of
+from ...sizes import GB, PUBLISHED_SIZE, ModelSize, size_for
+from .hardware import FLAVORS, cache_tokens, check_fit
 
 # US dollars an hour. A launch asks for today's.
 PRICES = {"cpu-basic": 0.01} | {name: flavor.usd_per_hour for name, flavor in FLAVORS.items()}
@@ -25,6 +27,18 @@ CHECKPOINTING_FACTOR = 5.6 / 4.6
 TOKEN_OVERHEAD_S, BANDWIDTH_SHARE = 0.004, 0.7  # two replicas made 25,000 tokens a second
 SYNC_S = 6.2
 
+# Seconds a step: the published step, plus a quarter of the published sync. Runs 3 and 4 report no step, so theirs is
+# run 5's plus run 3's wait for rollouts. Run 2 reports no sync, so its is run 1's.
+PACES = {
+    "run1": 22.9 + 8.5 / 4,
+    "run2": 5.9 + 8.5 / 4,
+    "run3": 5.4 + 7.6 / 4,
+    "run4": 5.4 + 5.8 / 4,
+    "run5": 4.8 + 6.2 / 4,
+    "run6": 4.8,  # ours, and never run: run 5's step, with no wait for a sync
+}
+_TELL_THE_RUNS_APART = {"accumulation", "token_budget", "gradient_checkpointing", "reshard_after_forward", "in_flight"}
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -42,7 +56,7 @@ class Cost:
 
 
 def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
-    """Raises if the hardware cannot run the recipe, or the cap cannot pay for starting it."""
+    """Raises if the hardware cannot run the recipe, or the cap cannot pay for reaching a checkpoint."""
     check_fit(recipe, prices)
     watchdog = prices[WATCHDOG_FLAVOR]
     replica = prices[recipe.replica_flavor] + EXPOSED_PORT
@@ -60,7 +74,8 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
     step_s = recipe.expected_step_s
     if preset := paced_by(recipe):
         reference = Recipe(**PRESETS[preset])
-        step_s = reference.expected_step_s * _modelled_step_s(recipe) / _modelled_step_s(reference)
+        step_s = PACES[preset] * _modelled_step_s(recipe) / _modelled_step_s(reference)
+    _check_reaches_a_checkpoint(recipe, (timeout_s - start_up_s) / step_s, per_hour * step_s / 3600)
     expected_s = start_up_s + recipe.steps * step_s
     return Cost(
         per_hour_usd=round(per_hour, 2),
@@ -76,10 +91,25 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
 
 
 def paced_by(recipe: Recipe) -> str | None:
-    """The preset whose pace is scaled to this recipe. None if expected_step_s is the user's own figure."""
-    paces = {PRESETS[name]["expected_step_s"]: name for name in [*PUBLISHED, "run6"]}
-    paces[Recipe.model_fields["expected_step_s"].default] = "run5"
-    return paces.get(recipe.expected_step_s)
+    """The preset whose pace is scaled to this recipe. None if the user has set expected_step_s."""
+    if recipe.expected_step_s:
+        return None
+    ours = recipe.model_dump(include=_TELL_THE_RUNS_APART)
+    alike = (name for name in PACES if Recipe(**PRESETS[name]).model_dump(include=_TELL_THE_RUNS_APART) == ours)
+    return next(alike, "run5")
+
+
+def _check_reaches_a_checkpoint(recipe: Recipe, paid_steps: float, cost_of_a_step: float) -> None:
+    """Or each launch would be cut off with nothing saved, and the next one would pay for the same steps again."""
+    needed = min(recipe.checkpoint_every, recipe.steps)
+    if paid_steps >= needed:
+        return
+    enough = math.ceil(recipe.max_cost_usd + (needed - paid_steps + 1) * cost_of_a_step)
+    sooner = f", or set checkpoint_every={int(paid_steps) // 2}" if paid_steps >= 2 else ""
+    raise InputError(
+        f"max_cost_usd={recipe.max_cost_usd:g} pays for {int(paid_steps)} steps (modelled), and the first checkpoint "
+        f"comes after {needed}, so nothing would be saved. Raise max_cost_usd to {enough}{sooner}."
+    )
 
 
 def slowest_rollout_s(recipe: Recipe) -> float:
@@ -90,7 +120,7 @@ def slowest_rollout_s(recipe: Recipe) -> float:
 
 
 def _size(recipe: Recipe) -> ModelSize:
-    return size_of(recipe.model) or PUBLISHED_SIZE
+    return size_for(recipe) or PUBLISHED_SIZE
 
 
 def _decoding(recipe: Recipe) -> tuple[float, float]:

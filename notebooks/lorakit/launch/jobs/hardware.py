@@ -1,6 +1,5 @@
-"""The machines on offer, the size of a model, and whether the one holds the other. The memory is modelled."""
+"""The machines on offer, and whether one can hold a recipe. The memory is modelled."""
 
-import functools
 import re
 import tomllib
 from collections.abc import Mapping
@@ -8,11 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...imports import whole_imports
 from ...recipe import Recipe
+from ...sizes import GB, OVERHEAD_GB, ModelSize, size_for, trainer_gb
 
-GB = 1e9
-OVERHEAD_GB = 2  # CUDA's context, workspaces and one chunk of logits
 VLLM_MEMORY_SHARE = 0.85
 ATTENTION_KERNEL = "kernels-community/flash-attn3"  # TRL's choice
 ATTENTION_GENERATIONS = (8, 9)  # it is built for sm80 and sm90
@@ -37,47 +34,10 @@ class Flavor(NamedTuple):
     usd_per_hour: float
 
 
-class ModelSize(NamedTuple):
-    """What decides a model's memory and pace."""
-
-    parameters: int
-    layers: int
-    hidden: int
-    intermediate: int
-    cache_bytes: int  # a token's keys and values, in bfloat16
-    positions: int
-
-
 _TABLES = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text())
 _GPUS = {key: Gpu(**row) for key, row in _TABLES["gpus"].items()}
 L4, L40S, A10G, A100, RTX_PRO, H200 = (_GPUS[key] for key in ("L4", "L40S", "A10G", "A100", "RTX_PRO", "H200"))
 FLAVORS = {name: Flavor(**row | {"gpu": _GPUS[row["gpu"]]}) for name, row in _TABLES["flavors"].items()}
-KNOWN_SIZES = {model: ModelSize(**row) for model, row in _TABLES["models"].items()}
-PUBLISHED_SIZE = KNOWN_SIZES["Qwen/Qwen2.5-Math-1.5B"]
-
-
-@functools.cache
-@whole_imports()
-def size_of(model: str) -> ModelSize | None:
-    """None if the configuration is out of reach. The kit's own models need no network."""
-    if model in KNOWN_SIZES:
-        return KNOWN_SIZES[model]
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        with torch.device("meta"):  # shapes with no memory behind them
-            parameters = AutoModelForCausalLM.from_config(config).num_parameters()
-    except (OSError, ValueError):
-        return None
-    text = config.get_text_config()
-    layers, hidden, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
-    head_width = getattr(text, "head_dim", None) or hidden // heads
-    cache_width = head_width * (getattr(text, "num_key_value_heads", None) or heads)
-    intermediate = getattr(text, "intermediate_size", None) or 4 * hidden
-    positions = getattr(text, "max_position_embeddings", 2**31)
-    return ModelSize(parameters, layers, hidden, intermediate, 4 * layers * cache_width, positions)
 
 
 def cache_tokens(size: ModelSize, flavor: Flavor) -> float:
@@ -86,22 +46,9 @@ def cache_tokens(size: ModelSize, flavor: Flavor) -> float:
     return (usable_gb * GB - 2 * size.parameters) / size.cache_bytes
 
 
-def trainer_gb(recipe: Recipe, size: ModelSize, gpus: int) -> float:
-    """What each of the trainer's GPUs holds during its longest row."""
-    weights = 4 * size.parameters / gpus  # TRL loads float32, and FSDP2 shards that
-    if not recipe.reshard_after_forward:
-        weights += 2 * size.parameters
-    layer = 2 * (10 * size.hidden + 4 * size.intermediate)  # bytes that a token saves for backward
-    row = recipe.token_budget or recipe.micro_batch * recipe.context
-    if recipe.attention == "sdpa":
-        layer += 2 * row  # its line of the mask that keeps packed samples apart
-    token = layer + 2 * size.hidden * size.layers if recipe.gradient_checkpointing else layer * size.layers
-    return (weights + row * token) / GB + OVERHEAD_GB
-
-
 def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
     """Refuse hardware that cannot run the recipe, and name the cheapest that can."""
-    size = size_of(recipe.model)
+    size = size_for(recipe)
     if size and recipe.context > size.positions:
         raise InputError(f"context={recipe.context} is more than the {size.positions} positions of {recipe.model}.")
     usable = sorted(FLAVORS.keys() & prices.keys(), key=lambda name: (prices[name], name))
@@ -127,7 +74,7 @@ def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
 def unchecked(recipe: Recipe) -> list[str]:
     """What `check_fit` could not judge."""
     doubts = []
-    if not size_of(recipe.model):
+    if not size_for(recipe):
         doubts.append(f"memory: the configuration of {recipe.model} is out of reach, so a 1.5B model is priced")
     elif _changes_memory(recipe):
         doubts.append("the replicas' memory, which vllm_args changes")

@@ -17,8 +17,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 
 from lorasync.sync.receiver import SECRET_ENV
 
-from ...errors import InputError, RunError
-from ..processes import quoted
+from ...errors import InputError, RunError, quoted
 from .specs import MOUNT, JobSpec
 from .watchdog import ENDED, JOB_LABEL, LAUNCH_LABEL, RATE_WINDOW_S
 

@@ -10,7 +10,6 @@ import lorakit
 import lorasync
 from lorasync.sync.courier import RECEIVER_FILE
 
-from ... import runfolder
 from .specs import VLLM_IMAGE, Launch, accelerate_config, requirements
 
 HERE = Path(__file__).parent
@@ -51,13 +50,3 @@ def code_files(launch: Launch) -> dict[str, Path | bytes]:
     }
     placed = {f"{launch.code_path}/{name}": content for name, content in files.items()}
     return placed | {f"{launch.receiver_path}/{RECEIVER_FILE.name}": RECEIVER_FILE}
-
-
-def input_files(launch: Launch, out: Path) -> dict[str, Path | bytes]:
-    """The problems, the user's code, the adapter to start from, and the model if it is a folder here."""
-    prepared = [file for name in runfolder.INPUTS for file in (out / name, *(out / name).rglob("*"))]
-    files = {file.relative_to(out).as_posix(): file for file in prepared if file.is_file()}
-    if (model := Path(launch.recipe.model_source)).is_absolute():
-        own = [path for path in model.iterdir() if path.is_file() and not path.name.startswith(".")]
-        files |= {f"{runfolder.MODEL}/{path.name}": path for path in own}
-    return {f"{launch.run_path}/{name}": path for name, path in files.items()}

@@ -1,8 +1,6 @@
 """The Jobs of a run, as data. Needs no network."""
 
-import hashlib
 import math
-import re
 import shlex
 import tomllib
 from dataclasses import dataclass, field
@@ -12,11 +10,9 @@ from typing import Any
 from lorasync.sync.receiver import SECRET_ENV
 
 from ... import runfolder
-from ...presets import PUBLISHED
 from ...recipe import Recipe
-from ..services import PACKAGE, VLLM_ENV, flags, vllm_serve
+from ...vllm_flags import VLLM_ENV, flags, vllm_serve
 from .cost import WATCHDOG_FLAVOR, Cost
-from .hardware import ATTENTION_KERNEL
 from .watchdog import JOB_LABEL, LAUNCH_LABEL
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.27.1"
@@ -74,19 +70,12 @@ class JobSpec:
         return " \\\n    ".join(["hf jobs run", *map(shlex.join, options)])
 
 
-def run_name(out: str | Path) -> str:
-    """A run is known by its folder's name, which labels its Jobs and names its folder in the bucket."""
-    name = Path(out).resolve().name
-    safe = re.sub(r"[^A-Za-z0-9_-]", "-", name)[:60]
-    return name if safe == name else f"{safe[:53]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-
-
 @dataclass(frozen=True)
 class Launch:
     """One start of a run. A resume is another launch, with its own Jobs and its own copy of the code."""
 
     recipe: Recipe
-    run: str
+    run: str  # its id
     namespace: str
     id: str
 
@@ -150,7 +139,7 @@ def job_specs(launch: Launch, cost: Cost) -> list[JobSpec]:
     trainer = launch.job(
         "trainer",
         flavor=recipe.trainer_flavor,
-        command=_in_order(_UNPACK.format(code=code), _ADD_PINS.format(code=code), _become("inside", arguments)),
+        command=_in_order(_UNPACK.format(code=code), _ADD_PINS.format(code=code), _become("in_job", arguments)),
         env=TRAINER_ENV,
         writes=True,
         needs_token=True,
@@ -194,7 +183,7 @@ def _in_order(*steps: str) -> list[str]:
 
 
 def _become(module: str, arguments: list[str]) -> str:
-    return "exec " + shlex.join(["python3", "-u", "-m", f"{PACKAGE}.launch.jobs.{module}", *arguments])
+    return "exec " + shlex.join(["python3", "-u", "-m", f"lorakit.launch.{module}", *arguments])
 
 
 def requirements(recipe: Recipe) -> str:
@@ -206,22 +195,3 @@ def accelerate_config(recipe: Recipe) -> dict[str, Any]:
     config = tomllib.loads(Path(__file__).with_name("accelerate.toml").read_text())
     config["fsdp_config"]["fsdp_reshard_after_forward"] = recipe.reshard_after_forward
     return config | {"num_processes": recipe.ranks}
-
-
-_NOT_THE_EXPERIMENT = {"max_cost_usd", "expected_step_s", "scheduling_timeout_s", "poll_s", "namespace", "bucket"}
-_NOT_THE_EXPERIMENT |= {"step_timeout_s"}
-_PUBLISHED_KERNEL = f"{ATTENTION_KERNEL}@v1"
-
-
-def differences(recipe: Recipe) -> list[str]:
-    """Every way in which this differs from the nearest published run."""
-    ours = recipe.model_dump(exclude=_NOT_THE_EXPERIMENT)
-    if recipe.attention in ("", ATTENTION_KERNEL):
-        ours["attention"] = f"{ATTENTION_KERNEL}@v2"  # the branch that transformers 5.27.1 takes, and which moves
-
-    def changes(run: str) -> list[str]:
-        theirs = Recipe(**PUBLISHED[run], attention=_PUBLISHED_KERNEL).model_dump()
-        return [f"{key} is {ours[key]!r} ({run}: {theirs[key]!r})." for key in ours if ours[key] != theirs[key]]
-
-    whatever_the_recipe = Path(__file__).with_name("differences.txt").read_text().splitlines()
-    return min(map(changes, reversed(PUBLISHED)), key=len) + whatever_the_recipe

@@ -11,7 +11,13 @@ from huggingface_hub.utils import disable_progress_bars
 
 from ... import runfolder
 from ...errors import InputError
+from ...runfolder.seals import needed_sizes
 from .hub import Hub, HubError
+
+
+def run_path(run_id: str) -> str:
+    """A run's folder in a bucket."""
+    return f"runs/{run_id}"
 
 
 class Bucket:
@@ -42,6 +48,11 @@ class Bucket:
         paths = [entry.path for entry in tree if entry.type == "file"]
         return [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
 
+    def folders(self, parent: str) -> list[str]:
+        """The names of the folders directly under this one."""
+        tree = self._hub.retried(lambda: list(self._api.list_bucket_tree(self.id, f"{parent}/", recursive=False)))
+        return [entry.path.rstrip("/").rpartition("/")[2] for entry in tree if entry.type == "directory"]
+
     def upload(self, files: Mapping[str, Path | bytes]) -> None:
         add: list[Any] = [(content, path) for path, content in files.items()]
         with disable_progress_bars():  # a dozen for each batch, even in a log
@@ -68,5 +79,5 @@ class Bucket:
 
     def is_complete(self, folder: str) -> bool:
         manifest = self.read_json(f"{folder}/{runfolder.MANIFEST}") or {}
-        wanted = {f"{folder}/{name}": size for name, size in manifest.items()}
+        wanted = {f"{folder}/{name}": size for name, size in needed_sizes(manifest).items()}
         return bool(wanted) and self.sizes(list(wanted)) == wanted

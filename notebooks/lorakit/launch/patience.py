@@ -1,24 +1,15 @@
-"""Tells a run that has hung from one that is slow, and finds out where its ranks stand."""
+"""Tells a run that has hung from one that is slow."""
 
-import atexit
-import contextlib
-import faulthandler
 import math
-import os
-import signal
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any, Literal
 
-from .recipe import Recipe
+from ..recipe import Recipe
 
 GRACE_S = 600  # longer than the timeouts that can name a cause, such as a reward's or a load's
 SLOWER = 10  # how many times the slowest of the last steps one may take, besides that
 LONGEST_LOOK_S = 1  # a longer gap means that the machine slept, or that nobody was watching
-EVALUATING = "Training is done, and an evaluation is still running"
-STACKS_ENV = "LORASYNC_STACKS"
-FRAMES_SHOWN = 12
 
 
 class Patience:
@@ -54,28 +45,3 @@ class Patience:
             return max(self._recipe.step_timeout_s, self._start_s)
         limit_s = self._recipe.step_timeout_s or GRACE_S + SLOWER * max(self._steps_s, default=self._expected_s)
         return limit_s if self._awaited == "a step" else max(limit_s, GRACE_S)
-
-
-def offer_stack(rank: str) -> None:
-    """Let the launcher ask this rank where it stands. That works even while native code holds the interpreter."""
-    if folder := os.environ.get(STACKS_ENV):
-        file = Path(folder, f"{rank}-{os.getpid()}.stack")
-        faulthandler.register(signal.SIGUSR1, file.open("w"))
-        atexit.register(file.unlink, missing_ok=True)  # its id may then be another process's
-
-
-def stacks(folder: Path, log: Path) -> list[str]:
-    """The top of each rank's main thread. Every thread's whole stack goes into `log`."""
-    files = {file: file.stem.split("-") for file in sorted(folder.glob("*.stack"))}
-    for _, pid in files.values():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGUSR1)
-            os.kill(int(pid), signal.SIGCONT)  # it may have been stopped
-    time.sleep(2)
-    dumps = {rank: file.read_text(errors="replace") for file, (rank, _) in files.items() if file.exists()}
-    log.write_text("".join(f"Rank {rank}\n{dump}\n" for rank, dump in dumps.items()))
-    lines = []
-    for rank, dump in dumps.items():
-        frames = dump.rpartition("first):\n")[2].splitlines() or ["  It did not answer."]
-        lines += [f"Rank {rank}, innermost call first (logs/{log.name} has every thread):", *frames[:FRAMES_SHOWN]]
-    return lines

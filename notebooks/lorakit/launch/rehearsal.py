@@ -7,12 +7,11 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from ... import runfolder
-from ...errors import InputError
-from ...recipe import Recipe
-from ..task import check_prepared
-from .hardware import ATTENTION_KERNEL
-from .specs import CHECKING, PASSED
+from .. import runfolder
+from ..errors import InputError
+from .jobs.hardware import ATTENTION_KERNEL
+from .jobs.specs import CHECKING, PASSED
+from .task import check_prepared
 
 
 def rehearse(out: Path) -> None:
@@ -20,11 +19,11 @@ def rehearse(out: Path) -> None:
     print(f"{PASSED}install: {versions}")
 
     print(f"{CHECKING}importing the trainer and the proxy")
-    for name in (".inside", "lorasync.proxy.command", "...train.script", "...train.trainer"):
+    for name in (".in_job", "lorasync.proxy.command", "..train.script", "..train.trainer"):
         importlib.import_module(name, __package__)
-    from ...train.config import grpo_config
+    from ..train.config import grpo_config
 
-    recipe = Recipe(**runfolder.read_run(out)["recipe"])
+    recipe = runfolder.RunFolder(out).recipe
     grpo_config(recipe, Path(tempfile.mkdtemp()), "http://127.0.0.1:1", gpu=False)
     print(f"{PASSED}imports: the proxy and the trainer, and TRL accepts the settings")
 

@@ -14,18 +14,18 @@ from pathlib import Path
 
 from huggingface_hub import JobInfo
 
-from ... import runfolder
-from ...errors import InputError, RunError
-from ...recipe import Recipe
-from ...stalls import Patience
-from ..local import progress_line, start_processes
-from ..prepare import begin_attempt
-from ..services import Folders, Vllm
-from .hub import Hub, HubError, active, name_of, url_of
-from .storage import Bucket
-from .watchdog import ENDED, LAUNCH_LABEL
+from .. import runfolder
+from ..errors import InputError, RunError
+from ..runfolder import RunFolder
+from ..runfolder.names import LIVE_RECORDS
+from .jobs.hub import Hub, HubError, active, name_of, url_of
+from .jobs.storage import Bucket, run_path
+from .jobs.watchdog import ENDED, LAUNCH_LABEL
+from .local import progress_line, start_processes
+from .patience import Patience
+from .prepare import begin_attempt
+from .services import Folders, Vllm
 
-RECORDS = ("routing.jsonl", "sync.jsonl", "replicas.jsonl", runfolder.METRICS, runfolder.ROLLOUTS, "logs/*.log")
 POLLS_TO_CONFIRM = 60
 _STORAGE_TIMEOUT_S = 240  # a mount or an upload can hang, and the replicas are billed meanwhile
 
@@ -88,7 +88,7 @@ def _cancel_replicas(hub: Hub, launch: str) -> None:
 
 def _records(folder: Path) -> dict[str, bytes]:
     """The whole lines of each record, by its path in the folder."""
-    found = {file: file.read_bytes() for pattern in RECORDS for file in folder.glob(pattern)}
+    found = {file: file.read_bytes() for pattern in LIVE_RECORDS for file in folder.glob(pattern)}
     return {file.relative_to(folder).as_posix(): text[: text.rfind(b"\n") + 1] for file, text in found.items()}
 
 
@@ -101,14 +101,14 @@ def copy_records(source: Path, target: Path) -> None:
 def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> None:
     """A mount uploads in the background, drops a file whose upload failed, and has only seconds once the Job ends."""
     kept = [file for name in (runfolder.RUN, runfolder.EVAL, runfolder.EVAL_ROLLOUTS) for file in out.glob(name)]
-    folders = [*out.glob("checkpoint-*"), out / runfolder.BEST, out / runfolder.FINAL]
+    folders = [*out.glob("checkpoint-*"), *out.glob("ended-at-*/*"), out / runfolder.BEST, out / runfolder.FINAL]
     for sealed in filter(runfolder.is_complete, folders):
         kept += [file for file in sealed.rglob("*") if file.is_file()]
     missing = {f"{folder}/{file.relative_to(out).as_posix()}": file for file in kept}
     # An adapter that replaces another has its sizes, so a size would not prove that it has landed.
-    rewritten = [out / runfolder.BEST]
-    if "final_step" in runfolder.read_run(out):
-        rewritten += [out / runfolder.FINAL, out / runfolder.RUN]
+    rewritten = [out / runfolder.BEST, out / runfolder.RUN]
+    if any(out.glob("ended-at-*")):
+        rewritten.append(out / runfolder.FINAL)
     with contextlib.suppress(HubError):
         bucket.upload({path: file for path, file in missing.items() if file in rewritten or file.parent in rewritten})
     for poll in range(1, POLLS_TO_CONFIRM + 1):
@@ -126,9 +126,10 @@ def confirm_landed(bucket: Bucket, out: Path, folder: str, poll_s: float) -> Non
 def main(
     namespace: str, launch: str, out: Path, accelerate_config: Path, start_s: float = math.inf, step_s: float = math.inf
 ) -> None:
-    recipe = Recipe(**runfolder.read_run(out)["recipe"])
+    run = RunFolder(out)
+    recipe = run.recipe
     hub = Hub(namespace, recipe.poll_s)
-    bucket, folder = Bucket(hub, f"{namespace}/{recipe.bucket}"), f"runs/{out.name}"
+    bucket, folder = Bucket(hub, f"{namespace}/{recipe.bucket}"), run_path(out.name)
 
     def save_records() -> None:
         """Not through the mount, where every close of a file puts the adapters' uploads off by 2 s."""
@@ -144,7 +145,7 @@ def main(
         at_the_end.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         try:
             copy_records(out, records)
-            if checkpoint := begin_attempt(out, print):  # ranks that map one file on the mount have died of SIGBUS
+            if checkpoint := begin_attempt(run, print):  # ranks that map one file on the mount have died of SIGBUS
                 checkpoint = Path(shutil.copytree(checkpoint, Path(scratch, checkpoint.name)))
             urls = replica_urls(hub, launch, recipe.replicas)
             recipe = recipe.model_copy(update={"replica_urls": urls, "replica_token_env": "HF_TOKEN"})

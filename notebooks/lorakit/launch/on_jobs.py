@@ -1,9 +1,7 @@
 """Starts a run on Jobs, follows it and brings it home. Nothing here has to stay alive for the run to end well."""
 
 import contextlib
-import json
 import os
-import re
 import secrets
 import shlex
 import signal
@@ -16,19 +14,22 @@ from typing import Any
 
 from huggingface_hub import JobInfo
 
-from ... import runfolder
-from ...errors import InputError, RunError
-from ...recipe import Recipe
-from ..prepare import check_same_inputs, check_same_recipe, going_on, prepare
-from ..processes import handled
-from ..task import Say
-from . import shipping, watchdog
-from .cost import PRICES, Cost, estimate, slowest_rollout_s
-from .hardware import unchecked
-from .hub import Hub, HubError, active, name_of, obituary
-from .specs import RUN_LABEL, JobSpec, Launch, job_specs, run_name, tracker_keys
-from .storage import Bucket
-from .watchdog import ENDED, LAUNCH_LABEL
+from .. import runfolder
+from ..errors import InputError, RunError
+from ..keys import Is, Recipe, keys_that
+from ..runfolder import RunFolder
+from . import home, lock, resume
+from .jobs import shipping, watchdog
+from .jobs.cost import PRICES, Cost, estimate, slowest_rollout_s
+from .jobs.hardware import unchecked
+from .jobs.hub import Hub, HubError, active, name_of, obituary
+from .jobs.specs import RUN_LABEL, JobSpec, Launch, job_specs, tracker_keys
+from .jobs.storage import Bucket
+from .jobs.watchdog import ENDED, LAUNCH_LABEL
+from .prepare import carry_out
+from .processes import handled
+from .resume import Next
+from .task import Say
 
 Confirm = Callable[[str], bool]
 _SAFETY = 2  # a rollout may take twice its modelled time
@@ -36,72 +37,80 @@ _SAFETY = 2  # a rollout may take twice its modelled time
 
 def run(recipe: Recipe, out: Path, *, confirm: Confirm, detach: bool, say: Say) -> None:
     estimate(recipe)  # refuses what needs no login to refuse
-    hub = Hub(recipe.namespace, recipe.poll_s)
-    launch = Launch(recipe, run_name(out), hub.namespace, secrets.token_hex(6))
-    bucket = Bucket(hub, launch.bucket)
-    bucket_run = f"{launch.bucket}/{launch.run_path}"
-    trainer = _running_trainer(hub, launch.run)
-    under_way = _run_under_way(bucket, launch, running=bool(trainer))
-    if under_way:
-        check_same_recipe(under_way["recipe"], recipe, bucket_run)
-    prepared = prepare(recipe, out, say, start_over=True)
-    if under_way:
-        check_same_inputs(under_way, prepared, bucket_run)
-
-    has_final, resumed = bucket.is_complete(f"{launch.run_path}/{runfolder.FINAL}"), None
-    if under_way:
-        resumed = going_on(under_way, recipe, _last_checkpoint(bucket, launch, under_way), has_final, bucket_run)
-
-    if trainer:
-        say(f"{launch.run} is already running: {trainer.url}")
-        if under_way and Recipe(**under_way["recipe"]) != recipe:
-            say("It keeps the settings that it was started with. To change them, stop it first.")
-    elif resumed and has_final and runfolder.final_step(resumed) == recipe.steps:
-        say("This run has already finished. To go on, raise steps.")
-        if resumed != under_way:  # an attempt to go further is given up
-            bucket.upload({f"{launch.run_path}/{runfolder.RUN}": json.dumps(resumed, indent=2).encode()})
-    else:
-        if unset := [name for name in tracker_keys(recipe) if not os.environ.get(name)]:
-            raise InputError(f"trl.report_to needs {unset[0]} in your environment. The trainer gets it as a secret.")
-        cost = estimate(recipe, PRICES | hub.prices())
-        receipt = bucket.read_json(shipping.receipt_path(launch))
-        for caution in cautions(hub, recipe) + not_rehearsed(receipt, recipe):
-            say(caution)
-        if not confirm(_offer(launch, cost, resuming=bool(under_way))):
-            raise InputError("Nothing was started. Paid Jobs need a confirmation: --yes, or yes=True from Python.")
-        # The question may have stood open for hours.
-        if _running_trainer(hub, launch.run) or _run_under_way(bucket, launch, running=False) != under_way:
-            raise RunError(f"{launch.run} has just been started from somewhere else.")
-        say(f"Uploading to {launch.bucket}.")
-        _ship(bucket, launch, out, resumed)
-        trainer = _start(hub, launch, job_specs(launch, cost), say)
-    if trainer and detach:
+    hub, folder = Hub(recipe.namespace, recipe.poll_s), RunFolder(out)
+    with lock.only_user_of(out):
+        trainer = _running_trainer(hub, folder.id) if folder.exists else None
+        if trainer:
+            _join(recipe, folder, trainer, say)
+        else:
+            trainer = _start_or_resume(hub, recipe, folder, confirm, say)
+    if not trainer:
+        return
+    launch = _launch_of(hub, folder)
+    if detach:
         say(f"See `{_command('status', launch)}`, and end it with `{_command('stop', launch)}`.")
         say("The same command again, without --detach, follows the run and downloads it.")
         return
-    ending = _follow(hub, launch, trainer, say) if trainer else ""
-    download(bucket, launch.run, out)
-    if not runfolder.is_finished(out):
+
+    ending = _follow(hub, launch, trainer, say)
+    if not folder.exists:
+        raise RunError(f"{folder} was moved or deleted. To fetch the run, give its new place as --out.")
+    with lock.only_user_of(out):
+        home.fetch(Bucket(hub, launch.bucket), launch.run, folder)
+    if not folder.is_finished:
         raise RunError(f"{ending}\nNo Job is left running. The same command again resumes from the last checkpoint.")
 
 
-def download(bucket: Bucket, run: str, out: Path, checkpoints: bool = False) -> None:
-    """Copy a run's records and final adapter out of the bucket."""
-    folder = f"runs/{run}"
-    stored = bucket.read_json(f"{folder}/{runfolder.RUN}")
-    if not stored:
-        raise InputError(f"The bucket {bucket.id} holds no run named {run}.")
-    if (out / runfolder.RUN).exists():
-        check_same_recipe(runfolder.read_run(out)["recipe"], Recipe(**stored["recipe"]), out)
-    elif out.exists() and any(out.iterdir()):
-        raise InputError(f"{out} already holds something that is not a run. Choose a new or empty folder.")
-    skipped = (".", "/", f"{runfolder.MODEL}/", *(() if checkpoints else ("checkpoint-",)))
-    names = {*bucket.files(folder), runfolder.RUN, runfolder.METRICS, runfolder.EVAL}
-    for adapter in (runfolder.FINAL, runfolder.BEST):  # a listing may be behind
-        manifest = bucket.read_json(f"{folder}/{adapter}/{runfolder.MANIFEST}") or {}
-        names |= {f"{adapter}/{name}" for name in [*manifest, runfolder.MANIFEST]}
-    wanted = {f"{folder}/{n}": out / n for n in names if not n.startswith(skipped) and ".." not in Path(n).parts}
-    bucket.download({path: wanted[path] for path in bucket.sizes(list(wanted))})
+def _join(recipe: Recipe, run: RunFolder, trainer: JobInfo, say: Say) -> None:
+    resume.check_same_run(recipe, run)
+    say(f"{run.id} is already running: {trainer.url}")
+    stored = run.recipe
+    if any(getattr(stored, key) != getattr(recipe, key) for key in keys_that(Is.FREE) | {"steps"}):
+        say("It keeps the settings that it was started with. To change them, stop it first.")
+
+
+def _start_or_resume(hub: Hub, recipe: Recipe, run: RunFolder, confirm: Confirm, say: Say) -> JobInfo | None:
+    """The trainer's Job, or None if the run has finished."""
+    if run.exists:
+        its_bucket = Bucket(hub, _launch_of(hub, run).bucket)
+        decision = home.decide(its_bucket, recipe, run, say)
+    else:
+        decision = resume.decide(recipe, run, say)
+    if decision.next is Next.NOTHING:
+        say(resume.ALREADY_FINISHED)
+        return None
+    recipe = decision.recipe
+    if unset := [name for name in tracker_keys(recipe) if not os.environ.get(name)]:
+        raise InputError(f"trl.report_to needs {unset[0]} in your environment. The trainer gets it as a secret.")
+    if decision.next is Next.START:
+        carry_out(decision, run, say)  # its checks come before the question
+
+    launch = Launch(recipe.with_copies(run.recipe.copies), run.id, hub.namespace, secrets.token_hex(6))
+    bucket = Bucket(hub, launch.bucket)
+    cost = estimate(launch.recipe, PRICES | hub.prices())
+    receipt = bucket.read_json(shipping.receipt_path(launch))
+    for caution in cautions(hub, launch.recipe) + not_rehearsed(receipt, launch.recipe):
+        say(caution)
+    run_json = f"{launch.run_path}/{runfolder.RUN}"
+    before_asking = bucket.read_json(run_json)
+    if not confirm(_offer(launch, cost, resuming=run.has_trained)):
+        raise InputError("Nothing was started. Paid Jobs need a confirmation: --yes, or yes=True from Python.")
+    # The question may have stood open for hours, and a copy of the folder is the same run.
+    if _running_trainer(hub, launch.run) or bucket.read_json(run_json) != before_asking:
+        raise RunError(f"{launch.run} has just been started from somewhere else.")
+
+    if decision.next is Next.RESUME:
+        carry_out(decision, run, say)
+    say(f"Uploading to {launch.bucket}.")
+    bucket.create()
+    bucket.upload(shipping.code_files(launch))
+    home.send(bucket, run)
+    return _start(hub, launch, job_specs(launch, cost), say)
+
+
+def _launch_of(hub: Hub, run: RunFolder) -> Launch:
+    """For its names alone, which every launch of the run shares."""
+    return Launch(run.recipe, run.id, hub.namespace, id="")
 
 
 def cautions(hub: Hub, recipe: Recipe) -> list[str]:
@@ -126,36 +135,6 @@ def not_rehearsed(receipt: dict[str, Any] | None, recipe: Recipe) -> list[str]:
         f"Warning: the gateway {seen} {receipt['held_s']:.0f} s, and this recipe's slowest rollout takes about "
         f"{needed_s:.0f} (modelled). One that is cut is drawn again, which favours short replies."
     ]
-
-
-def _run_under_way(bucket: Bucket, launch: Launch, running: bool) -> dict[str, Any] | None:
-    """The bucket's run.json, if that run is running or has trained a step. Any other may be replaced."""
-    stored = bucket.read_json(f"{launch.run_path}/{runfolder.RUN}")
-    if not stored or running:
-        return stored
-    has_metrics = any(bucket.sizes([f"{launch.run_path}/{runfolder.METRICS}"]).values())
-    has_weights = any(name.startswith(("checkpoint-", runfolder.FINAL)) for name in bucket.files(launch.run_path))
-    return stored if has_metrics or has_weights else None
-
-
-def _last_checkpoint(bucket: Bucket, launch: Launch, run: dict[str, Any]) -> int:
-    """Its step. The one of the run's end is looked for by name too, since a listing may be behind."""
-    listed = (re.match(r"checkpoint-(\d+)/", name) for name in bucket.files(launch.run_path))
-    steps = sorted({runfolder.final_step(run), *(int(found[1]) for found in listed if found)}, reverse=True)
-    return next((step for step in steps if bucket.is_complete(f"{launch.run_path}/checkpoint-{step}")), 0)
-
-
-def _ship(bucket: Bucket, launch: Launch, out: Path, resumed: dict[str, Any] | None) -> None:
-    bucket.create()
-    run_json = f"{launch.run_path}/{runfolder.RUN}"
-    if resumed:
-        bucket.upload(shipping.code_files(launch) | {run_json: json.dumps(resumed, indent=2).encode()})
-        return
-    if bucket.sizes([run_json]):  # it never trained, and its model or its scores must not pass for this run's
-        stale = [name for name in bucket.files(launch.run_path) if not name.startswith((runfolder.RUN, "logs/"))]
-        bucket.delete([f"{launch.run_path}/{name}" for name in stale])
-    bucket.upload(shipping.code_files(launch) | shipping.input_files(launch, out))
-    bucket.upload({run_json: out / runfolder.RUN})  # last, since it is what says that the inputs are there
 
 
 def _command(name: str, launch: Launch) -> str:

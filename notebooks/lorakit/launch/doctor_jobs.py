@@ -12,19 +12,19 @@ from typing import Any
 
 from huggingface_hub import JobInfo
 
-from ... import runfolder
-from ...errors import InputError, RunError
-from ...recipe import Recipe
-from ..prepare import prepare
-from ..services import flags
-from ..task import Say
-from . import probe, shipping
-from .cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
-from .hub import TRIES, Hub, obituary, url_of
-from .launcher import Confirm, cautions, not_rehearsed
-from .specs import CHECKING, MOUNT, PASSED, PORT, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
-from .storage import Bucket
-from .watchdog import ENDED, LAUNCH_LABEL
+from ..errors import InputError, RunError
+from ..recipe import Recipe
+from ..vllm_flags import flags
+from . import home
+from .jobs import probe, shipping
+from .jobs.cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
+from .jobs.hub import TRIES, Hub, obituary, url_of
+from .jobs.specs import CHECKING, MOUNT, PASSED, PORT, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
+from .jobs.storage import Bucket
+from .jobs.watchdog import ENDED, LAUNCH_LABEL
+from .on_jobs import Confirm, cautions, not_rehearsed
+from .prepare import prepare
+from .task import Say
 
 TIMEOUT_S = 600
 REHEARSAL_TIMEOUT_S = 1800  # pulling the vLLM image may count toward it
@@ -54,9 +54,10 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
     bucket.create()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            prepare(recipe, out := Path(folder), say)
-            files = shipping.code_files(launch) | shipping.input_files(launch, out)
-            bucket.upload(files | {f"{launch.run_path}/{runfolder.RUN}": out / runfolder.RUN})
+            run = prepare(recipe, Path(folder), say)
+            run.update(id=launch.run)
+            bucket.upload(shipping.code_files(launch))
+            home.send(bucket, run)
         say(f"{PASSED}bucket: {bucket.id} is private and takes uploads")
         rehearsal = hub.submit(specs["rehearsal"])
         say(f"Started the rehearsal in {VLLM_IMAGE}, which takes some minutes: {rehearsal.url}")
