@@ -43,9 +43,11 @@ test-slow: .venv/installed $(VLLM)/installed
 bench-env: .venv/installed $(VLLM)/installed
 	$(call pip,$(VLLM)) install --quiet vllm-router==0.1.17
 
+# Colab's Python has no ensurepip, so there its own pip supplies one.
 .venv/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) notebooks/check_platform.py
+	$(PYTHON) -m venv --without-pip .venv
+	$(BIN)/python -m ensurepip --default-pip 2>/dev/null || $(PYTHON) -m pip --python $(BIN)/python install pip
 	$(call pip,.venv) install --editable '.[notebooks,dev]'
 	$(BIN)/python -m compileall -q lib notebooks/lorakit
 	touch $@

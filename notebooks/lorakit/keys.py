@@ -1,10 +1,10 @@
 """The keys of a recipe, which says everything about a run. The defaults are the `laptop` preset."""
 
+import dataclasses
 import enum
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -65,12 +65,14 @@ BUILT_IN = (*_REWARDS, *toys.FOLDERS)
 NCCL = "TRL would fall back to sending merged weights over NCCL, which separate machines cannot do here"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Copies:
     """A run's own copies of what its recipe names. They are read in place of the originals, which may be gone."""
 
     folder: Path | None = None  # the run's
-    files: Mapping[str, Path] = field(default_factory=dict)  # by recipe key, and for code by its FILE.py:NAME
+    files: Mapping[str, Path] = dataclasses.field(
+        default_factory=dict
+    )  # by key, or for code by FILE.py:NAME
     model_revision: str | None = None  # of a model on the Hub
 
     def without(self, names: Iterable[str]) -> "Copies":

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from ..keys import Is, keys_that
 from ..recipe import Recipe
-from ..task.card import PRIVATE_KEYS
 from .runs import Run
 
 _FREE_TEXT = ("system_prompt", "prompt_suffix")
@@ -14,7 +14,7 @@ _IN_A_FOLDER = re.compile(r"(?:/|~/|\w+://).*?([^/?]*)/?(?:\?.*)?", re.DOTALL)
 
 def public_settings(run: Run) -> dict[str, str]:
     """A text for each recipe key, and for each entry of `[trl]`. Private keys and local folders are left out."""
-    recipe = {key: value for key, value in _whole_recipe(run).items() if key not in PRIVATE_KEYS}
+    recipe = {key: value for key, value in _whole_recipe(run).items() if key not in keys_that(Is.PRIVATE)}
     for key, value in recipe.pop("trl", {}).items():
         recipe[f"trl.{key}"] = value
     return {key: _text(value if key in _FREE_TEXT else _without_folders(value)) for key, value in recipe.items()}
@@ -22,7 +22,7 @@ def public_settings(run: Run) -> dict[str, str]:
 
 def private_settings(run: Run) -> str:
     """Only to tell runs apart, and never to be shown."""
-    return json.dumps([_whole_recipe(run).get(key) for key in sorted(PRIVATE_KEYS)])
+    return json.dumps([_whole_recipe(run).get(key) for key in sorted(keys_that(Is.PRIVATE))])
 
 
 def _whole_recipe(run: Run) -> dict[str, Any]:

@@ -156,10 +156,8 @@ def _is_local(run: str | Path | None) -> bool:
 
 def _local_status(run: RunFolder) -> dict[str, str]:
     holder = lock.holder(run.path)
-    if run.is_finished:
-        stage = "COMPLETED"
-    else:
-        stage = "RUNNING" if holder else "STOPPED"
+    unfinished = "RUNNING" if holder else "STOPPED"
+    stage = "COMPLETED" if run.is_finished else unfinished
     where = holder.host if holder and not holder.is_here else "this machine"
     steps_done = len(runfolder.read_rows(run.path / runfolder.METRICS))
     progress = f"step {steps_done}/{_stored_recipe(run.path)['steps']}"

@@ -32,7 +32,7 @@ def decide(bucket: Bucket, recipe: Recipe, run: RunFolder, say: Say) -> resume.D
 
 
 def fetch(bucket: Bucket, run_id: str, run: RunFolder, every_checkpoint: bool = False) -> bool:
-    """Bring home what the bucket has: records, inputs, adapters and the last checkpoint. False if it has no such run."""
+    """Bring home the records, inputs, adapters and last checkpoint. False if the bucket has no such run."""
     folder = run_path(run_id)
     if not (about := bucket.read_json(f"{folder}/{RUN}")):
         return False

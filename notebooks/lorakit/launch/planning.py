@@ -11,7 +11,7 @@ from lorasync.proxy.config import check_urls
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import SECRET_ENV
 
-from ..devices import find_card
+from ..devices import find_card, why_missing
 from ..errors import InputError
 from ..keys import Recipe
 from ..runfolder import RunFolder
@@ -84,6 +84,7 @@ def _on_this_machine(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     if not card:
         there = f". On a T4 it would take up to {needed.most_gb:.1f} GB (modelled)" if needed else ""
         doubts.append(f"memory: there is no device={recipe.device} here, so `run` would refuse this recipe{there}")
+        doubts.append(f"the device: {why_missing(recipe.device).rstrip('.')}")
     services = local_plan(recipe, Folders(Path(out), Path(out), Path("MIRRORS")), itertools.count(8000), vllm)
     own = [vllm_serve(recipe, index, recipe.model_source) for index in range(len(recipe.replica_urls))]
     return {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import runfolder
+from ..cores import usable_cores
 from ..keys import BUILT_IN, Recipe
 from ..runfolder import RunFolder
 from ..runfolder.files import digest
@@ -52,7 +53,7 @@ def begin_attempt(run: RunFolder, say: Say) -> Path | None:
 
 def environment() -> dict[str, Any]:
     versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
-    hardware = {"system": platform.system(), "machine": platform.machine(), "cpus": os.cpu_count()}
+    hardware = {"system": platform.system(), "machine": platform.machine(), "cpus": usable_cores()}
     return {
         "versions": {"python": platform.python_version(), **versions},
         "hardware": hardware | {"accelerator": os.environ.get("ACCELERATOR")},

@@ -1,6 +1,5 @@
 """Turns a recipe into the commands that a backend starts. Starts nothing itself."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,10 @@ from lorasync.proxy.router import default_imbalance
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import FOLDER_ENV
 
+from ..cores import usable_cores
 from ..devices import find_card
 from ..recipe import Recipe
+from ..torch_quirks import allocator_environment
 from ..vllm_flags import VLLM_ENV, flags, replica_flags, versions_behind
 from .memory import A_SMALL_CARD, shares
 
@@ -61,7 +62,7 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
     services = []
     for index in range(recipe.replicas):
         port, gateway_port = next(ports), next(ports)
-        where = flags(model=recipe.model_source, served_model_name=recipe.model, host="127.0.0.1", port=port)
+        where = flags(served_model_name=recipe.model, host="127.0.0.1", port=port)
         program, env = _vllm_here(recipe, vllm) if recipe.engine == "vllm" else _embedded(recipe)
         own_disk = mirrors / f"received-{index}" if recipe.transport == "direct" else None
         if own_disk:
@@ -133,7 +134,7 @@ def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vll
 
 
 def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
-    program = module("local.engine") + flags(token_time_s=recipe.token_time_s or None)
+    program = module("local.engine") + flags(model=recipe.model_source, token_time_s=recipe.token_time_s or None)
     if recipe.device != "cpu":
         card = find_card(recipe.device) or A_SMALL_CARD
         blocks = (share := shares(recipe, card)) and share.cache_tokens // 16  # the engine's block size
@@ -142,7 +143,7 @@ def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
 
 
 def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
-    program = [vllm.python, "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    program = [vllm.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", recipe.model_source]
     env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | _sharing(recipe)
     if vllm.cpu_build:
         return program + VLLM_CPU_FLAGS, env | VLLM_CPU_ENV
@@ -156,9 +157,10 @@ def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
 
 def _sharing(recipe: Recipe) -> dict[str, str]:
     # Left alone, every process takes all the cores, and their threads spend the time waiting for each other.
-    env = {"OMP_NUM_THREADS": str(max(1, min(4, (os.cpu_count() or 1) // (recipe.replicas + recipe.ranks))))}
+    cores_each = usable_cores() // (recipe.replicas + recipe.ranks)
+    env = {"OMP_NUM_THREADS": str(max(1, min(4, cores_each)))}
     if recipe.device == "cuda":  # tensors of ever new sizes leave gaps, which no other process on the card can use
-        env["PYTORCH_CUDA_ALLOC_CONF"] = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        env |= allocator_environment()
     return env
 
 

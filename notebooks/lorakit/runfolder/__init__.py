@@ -1,4 +1,4 @@
-"""A run's folder, and the rules that keep it whole. `RunFolder` is the place to start; docs/run-folder.md has the format."""
+"""A run's folder, and the rules that keep it whole. Start at `RunFolder`. docs/run-folder.md has the format."""
 
 from .files import append_rows, as_lines, copy, each_row, read_rows, write_json, write_text, writing
 from .folder import RunFolder, read_run

@@ -1,4 +1,4 @@
-"""A seal says what the kit wrote into a folder. It tells a whole folder from a half-written one, and ours from edits."""
+"""A seal lists what the kit wrote into a folder. So it shows a folder that is half written, or has been edited."""
 
 import json
 import re

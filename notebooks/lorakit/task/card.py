@@ -1,4 +1,4 @@
-"""An adapter's model card. It is made to be uploaded, so it says only what is public, and only what the records say."""
+"""An adapter's model card. It is made to be uploaded, so it holds nothing private, and only what the records say."""
 
 import json
 import re
@@ -15,7 +15,12 @@ from ..trl_fields import for_generate
 from .data import ASK_FOR_BOX
 from .scores import is_reliable
 
-_TEMPLATE = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
+_TEMPLATE = jinja2.Template(
+    Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"),
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
 
 
 def model_card(run: RunFolder, step: int) -> str:
@@ -27,10 +32,7 @@ def model_card(run: RunFolder, step: int) -> str:
     first_prompt = next(runfolder.each_row(run.path / runfolder.PROBLEMS))["prompt"]
     on_the_hub = not Path(recipe.model_source).is_absolute()
 
-    template = jinja2.Template(
-        _TEMPLATE, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
-    )
-    return template.render(
+    return _TEMPLATE.render(
         {"run": about, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps},
         on_the_hub=on_the_hub,
         base=_base_arguments(recipe.model if on_the_hub else "BASE_MODEL", about.get("model_revision")),

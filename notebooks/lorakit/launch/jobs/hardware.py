@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ...devices import FLASH_GENERATIONS
 from ...errors import InputError
 from ...recipe import Recipe
 from ...sizes import GB, OVERHEAD_GB, ModelSize, size_for, trainer_gb
 
 VLLM_MEMORY_SHARE = 0.85
 ATTENTION_KERNEL = "kernels-community/flash-attn3"  # TRL's choice
-ATTENTION_GENERATIONS = (8, 9)  # it is built for sm80 and sm90
 
 
 class Gpu(NamedTuple):
@@ -92,7 +92,7 @@ def _changes_memory(recipe: Recipe) -> bool:
 
 
 def _trainer_obstacle(recipe: Recipe, size: ModelSize | None, flavor: Flavor) -> str:
-    if _kernel(recipe) == ATTENTION_KERNEL and flavor.gpu.generation not in ATTENTION_GENERATIONS:
+    if _kernel(recipe) == ATTENTION_KERNEL and flavor.gpu.generation not in FLASH_GENERATIONS:
         return f"has {flavor.gpu.name} GPUs, which need attention=sdpa: {ATTENTION_KERNEL} is only for sm80 and sm90"
     if not size:
         return ""
