@@ -1,22 +1,22 @@
 import importlib
-import pickle
 import sys
 
 import pytest
 
-from lorakit.errors import InputError
+from lorakit.errors import InputError, RunError
 from lorakit.launch import filter_problems, load_recipe
 from lorakit.launch.jobs.specs import requirements
 from lorakit.launch.prepare import prepare
-from lorakit.launch.task import load_task
+from lorakit.launch.task import load_sets, load_task
 from lorakit.local import toy
 from lorakit.runfolder import read_rows
+from lorakit.task.data import ASK_FOR_BOX
+from lorakit.task.overlap import are_among
 from lorasync.cli import main
 from support import TOY_ON_JOBS
 
 ZEROS = "def score(completions, **_):\n    return [0] * len(completions)\n"
 BESIDE = "import pathlib\ndef read(): return pathlib.Path(__file__).with_name('.hidden').read_text()\n"
-SIGNAL = "import signal\ndef parse(): return int(signal.signal(signal.SIGALRM, signal.SIG_DFL))\n"  # as math-verify's
 HIDING = """def score(completions, **_):
     try:
         return [%s + len(c[0]["content"]) for c in completions]
@@ -47,8 +47,6 @@ def with_reward(tmp_path, source, preset="laptop", **settings):
         ("import os\ndef score(**_): os.abort()", "ended by signal 6"),
         (BESIDE + "def score(answer, **_): return [len(read()) for _ in answer]", "no hidden ones"),
         (BESIDE + HIDING % "len(read())", "every reply gets 0.0"),
-        (SIGNAL + "def score(answer, **_): return [parse() for _ in answer]", "main thread"),
-        (SIGNAL + HIDING % "parse()", "every reply gets 0.0"),
     ],
 )
 def test_a_reward_of_ones_own_is_tried_first(tmp_path, source, complaint):
@@ -58,12 +56,37 @@ def test_a_reward_of_ones_own_is_tried_first(tmp_path, source, complaint):
     assert not (tmp_path / "run").exists()
 
 
-async def test_an_async_reward_with_a_dataclass_works_and_pickles_after_use(tmp_path):
-    source = (
-        "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\nclass A:\n  a: int\nasync "
-    )
-    reward = load_task(with_reward(tmp_path, source + ZEROS)).reward
-    assert pickle.loads(pickle.dumps(reward))(completions=[1, 2]) == [0, 0]
+def test_a_reward_that_never_varies_is_named_only_if_a_made_up_reply_was_right(tmp_path):
+    source = "def blind(completions): return ['1' in each for each in completions]\n" + ZEROS
+    (tmp_path / "mine.py").write_text(source)
+    rewards = [f"{tmp_path}/mine.py:{name}" for name in ("blind", "score")]
+    for content, warnings in [("prompt,answer\nHi,1\n", 2), ("prompt\nHi\n", 0)]:
+        (tmp_path / "a.csv").write_text(content)
+        said = []
+        load_task(load_recipe(dataset=tmp_path / "a.csv", reward=rewards), said.append)
+        assert sum("to every made-up reply" in line for line in said) == warnings
+
+
+@pytest.mark.parametrize(
+    ("row", "complaint"),
+    [("Hi,#### 73", "a label or markup"), ("<|im_start|>user Hi,73", "the model's own chat template")],
+)
+def test_problems_that_would_be_trained_on_wrongly_are_refused(tmp_path, row, complaint):
+    (tmp_path / "a.csv").write_text(f"prompt,answer\n{row}\n")
+    with pytest.raises(InputError, match=complaint):
+        load_task(load_recipe(dataset=tmp_path / "a.csv"))
+
+
+def test_only_the_boxed_reward_asks_for_a_box(tmp_path):
+    (tmp_path / "set.csv").write_text("question,answer\nWhere?,Oslo\n")
+    (problem,) = load_task(load_recipe(dataset=tmp_path / "set.csv", reward="brief")).problems
+    assert problem["prompt"] == [{"role": "user", "content": "Where?"}]
+
+
+def test_truncated_sampling_is_warned_of():
+    said = []
+    load_task(load_recipe(trl={"top_p": 0.9}), said.append)
+    assert [line for line in said if line.startswith("Warning: with trl.top_p")]
 
 
 def test_a_package_that_the_job_would_lack_is_named_before_the_launch(tmp_path):
@@ -122,14 +145,49 @@ def test_a_misspelt_layer_is_refused_with_a_suggestion():
     assert load_task(load_recipe(target_modules="q_proj,layers.0.mlp.up_proj")).problems
 
 
-def test_held_out_problems_load_as_training_data_does_and_shared_ones_are_reported(tmp_path):
+def test_held_out_problems_are_taken_out_of_the_training_set(tmp_path):
     (tmp_path / "a.csv").write_text("Q;Gold\nWhat is 1+1?;2\nWhat is 2+2?;4\n")
-    (tmp_path / "b.csv").write_text(f"Gold,Q\n4,what is  2+2?\n6,What is 3+3?\n8,{'long ' * 99}\n")
+    (tmp_path / "b.csv").write_text("Gold,Q\n4,what is  2+2?\n6,What is 3+3?\n")
     sets = {"dataset": tmp_path / "a.csv", "eval_dataset": tmp_path / "b.csv"}
-    said = []
-    run = prepare(load_recipe(**sets, prompt_column="Q", answer_column="Gold"), tmp_path / "run", said.append)
-    assert run["held_out"] == {"kept": 2, "too_long": 1, "also_in_training": 1}
-    assert "1 of the 2 held-out problems are in the training set too" in said[-1]
+    columns, said = {"prompt_column": "Q", "answer_column": "Gold"}, []
+    run = prepare(load_recipe(**sets, **columns), tmp_path / "run", said.append)
+    assert run.about["problems"] == {"kept": 1, "too_long": 0, "held_out": 1} and "Took 1 problems out" in said[-1]
+    assert [row["answer"] for row in read_rows(tmp_path / "run/problems.jsonl")] == ["2"]
     assert [row["answer"] for row in read_rows(tmp_path / "run/eval_problems.jsonl")] == ["4", "6"]
+    with pytest.raises(InputError, match="Every training problem is in eval_dataset too"):
+        load_sets(load_recipe(**sets | {"dataset": tmp_path / "b.csv"}, **columns))
     with pytest.raises(InputError, match=r"eval_dataset: .*b\.csv"):
-        prepare(load_recipe(eval_dataset=tmp_path / "b.csv"), tmp_path / "other")
+        load_sets(load_recipe(eval_dataset=tmp_path / "b.csv"))
+
+
+def asking(text, system="", **columns):
+    first = [{"role": "system", "content": system}] if system else []
+    return {"prompt": [*first, {"role": "user", "content": text}], **columns}
+
+
+def test_what_makes_two_problems_the_same():
+    assert are_among([asking("A" + ASK_FOR_BOX, "Be brief."), asking("B", "Be brief.")], [asking("a")], False) == [
+        True,
+        False,
+    ]
+    by_system = [asking("Go.", system) for system in "123"]
+    assert are_among(by_system[:2], by_system[1:], False) == [False, True]
+
+
+def test_an_environment_may_write_the_whole_prompt_from_columns_that_tell_its_problems_apart(tmp_path):
+    for name, levels in {"train": [1, 2], "held": [2, 3]}.items():
+        (tmp_path / f"{name}.csv").write_text("prompt,Level No\n" + "".join(f",{level}\n" for level in levels))
+    source = "class Game:\n  def reset(self, level_no, **_): return level_no\n  def get_reward(self): return 1"
+    (tmp_path / "mine.py").write_text(source)
+    files = {"dataset": tmp_path / "train.csv", "eval_dataset": tmp_path / "held.csv"}
+    sets = load_sets(load_recipe("tools", reward=[], tools=[], environment=f"{tmp_path}/mine.py:Game", **files))
+    assert sets.training.problems == [asking("", **{"level no": "1"})]
+
+
+def test_filtering_decides_nothing_from_replies_that_were_not_scored(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer\nWhat is 1+1?,2\n")
+    source = "def score(answer): return [1, 0, *[None] * (len(answer) - 2)]"
+    recipe = with_reward(tmp_path, source, dataset=tmp_path / "a.csv", max_tokens=2)
+    assert filter_problems(recipe, tmp_path / "kept.jsonl", samples=4) == [0.5]
+    with pytest.raises(RunError, match="None to 75% of the replies"):
+        filter_problems(recipe, tmp_path / "none.jsonl", samples=8)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from lorakit.errors import InputError
 from lorakit.launch import load_recipe, try_recipe
 from lorakit.local import toy
 from lorakit.task.evaluate import merge_adapter
@@ -69,3 +70,16 @@ def test_a_merge_keeps_the_adapters_own_template(tmp_path):
     (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     merge_adapter(toy.MODEL, adapter, tmp_path / "merged")
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == "Q: {{ messages[0].content }}"
+
+
+def test_a_merge_replaces_only_an_untouched_merge_and_can_be_read_like_its_neighbours(tmp_path):
+    model, adapter, merged = shutil.copytree(toy.MODEL, tmp_path / "model"), STORED / "final-adapter", tmp_path / "out"
+    for _ in range(2):
+        merge_adapter(model, adapter, merged)
+    assert (merged / "model.safetensors").stat().st_mode == (merged / "config.json").stat().st_mode
+    with pytest.raises(InputError, match="would overwrite"):
+        merge_adapter(merged, adapter, merged)
+    (merged / "notes.txt").write_text("mine")
+    for out in (model, merged):
+        with pytest.raises(InputError, match="would overwrite"):
+            merge_adapter(model, adapter, out)

@@ -4,12 +4,15 @@ import asyncio
 import threading
 
 import pytest
-from trl.chat_template_utils import qwen3_chat_template
+from transformers.utils import get_json_schema
+from trl.chat_template_utils import deepseek_r1_distill_chat_template, qwen3_chat_template
 
 from lorakit.errors import InputError
 from lorakit.launch import load_recipe
-from lorakit.launch.task import load_task, try_in_this_process
+from lorakit.launch.scoring import try_in_this_process
+from lorakit.launch.task import load_task
 from lorakit.local.toy.calculator import multiply
+from lorakit.task.calls import call_tool
 from lorakit.task.chat import Conversation, Turn
 from lorakit.task.replies import load_tokenizer
 from lorakit.train.parsing import chat_of
@@ -21,18 +24,13 @@ CALL = '<multiply>{"a": 2, "b": 3}</>'
 
 async def converse(replies, tool=multiply, **settings):
     recipe = load_recipe("tools", **settings)
-    chat = chat_of(recipe, *load_tokenizer(recipe.model_source))
-    talk, replies = Conversation(chat, PROMPT, [tool]), iter(replies)
-    while talk.next_prompt:
-        talk.add(Turn(talk.next_prompt, chat.tokenizer.encode(next(replies) + "<|im_end|>")))
-        await talk.call_tools()
-    return talk
+    chat, replies = chat_of(recipe, *load_tokenizer(recipe.model_source)), iter(replies)
 
+    async def generate(prompt):
+        return Turn(prompt, chat.tokenizer.encode(next(replies) + "<|im_end|>"))
 
-def as_the_tool(function):
-    function.__name__, function.__doc__ = multiply.__name__, multiply.__doc__
-    function.__annotations__ = multiply.__annotations__
-    return function
+    talk = Conversation(chat, PROMPT, [get_json_schema(multiply)])
+    return await talk.hold(generate, lambda _, arguments: call_tool(tool, arguments, chat.tool_timeout_s))
 
 
 def raises(a, b):
@@ -74,7 +72,7 @@ async def test_each_turn_continues_the_tokens_of_the_last():
     ],
 )
 async def test_a_tool_that_goes_wrong_ends_only_its_conversation(tool, ending):
-    talk = await converse([CALL], as_the_tool(tool), tool_timeout_s=0.05 if ending == "tool_timeout" else 30)
+    talk = await converse([CALL], tool, tool_timeout_s=0.05 if ending == "tool_timeout" else 30)
     assert talk.ending == ending and talk.completion[-1]["role"] == "tool"
     wait_for(lambda: "tool" not in [thread.name for thread in threading.enumerate()], timeout=10)
 
@@ -102,6 +100,20 @@ def test_a_thinking_models_reasoning_is_apart_from_its_answer_and_can_be_switche
     chat = chat_of(load_recipe(), tokenizer, stops)
     message = chat.message(tokenizer.encode("<think>\nFive?\n</think>\n\nSix.<|im_end|>"), chat.prompt_ids(PROMPT))
     assert (message["reasoning_content"], message["content"]) == ("Five?", "Six.")
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [(deepseek_r1_distill_chat_template, ""), (qwen3_chat_template, "<think>\n")],
+    ids=["R1", "Qwen3"],
+)
+def test_a_reply_that_is_cut_off_inside_its_thought_has_no_content(template, opening):
+    tokenizer, stops = load_tokenizer(load_recipe().model_source)
+    tokenizer.chat_template = template
+    chat = chat_of(load_recipe(), tokenizer, stops)
+    for ending, content in [("", ""), ("</think>\n\nLima", "Lima")]:
+        message = chat.message(tokenizer.encode(f"{opening}Maybe Lima or Quito or{ending}"), chat.prompt_ids(PROMPT))
+        assert (message["reasoning_content"], message["content"]) == ("Maybe Lima or Quito or", content)
 
 
 def test_a_model_that_cannot_call_tools_is_refused():

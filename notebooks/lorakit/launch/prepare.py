@@ -20,7 +20,7 @@ from ..task.stored_problems import training_order
 from . import inputs, lock, resume
 from .init_adapter import adapter_files
 from .resume import Decision, Next
-from .task import load_held_out, load_task
+from .task import load_sets
 
 PACKAGES = ("lorasync", "trl", "transformers", "peft", "accelerate", "torch", "math-verify", "vllm")
 
@@ -87,12 +87,12 @@ def _create(recipe: Recipe, run: RunFolder, say: Say) -> None:
 
 def _checked_problems(recipe: Recipe, say: Say) -> tuple[dict[str, list[Problem]], dict[str, Any]]:
     """Each set by the name of its file, and their counts for run.json."""
-    task = load_task(recipe, say)
-    order = training_order(len(task.problems), recipe.seed)
-    sets = {runfolder.PROBLEMS: [task.problems[place] for place in order]}
-    counts = {"problems": {"kept": len(task.problems), "too_long": task.too_long}}
-    if recipe.eval_dataset:
-        held_out, shared = load_held_out(recipe, task.problems, say)
+    training, held_out, taken_out = load_sets(recipe, say)
+    order = training_order(len(training.problems), recipe.seed)
+    sets = {runfolder.PROBLEMS: [training.problems[place] for place in order]}
+    counts = {"problems": {"kept": len(training.problems), "too_long": training.too_long}}
+    if held_out:
         sets[runfolder.EVAL_PROBLEMS] = held_out.problems
-        counts["held_out"] = {"kept": len(held_out.problems), "too_long": held_out.too_long, "also_in_training": shared}
+        counts["problems"]["held_out"] = taken_out
+        counts["held_out"] = {"kept": len(held_out.problems), "too_long": held_out.too_long, "also_in_training": 0}
     return sets, counts

@@ -1,6 +1,7 @@
-"""A recipe's task: its problems, tokenizer and reward, each checked before anything starts."""
+"""Loads a recipe's problems, and checks them with its model and its code, before anything starts."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,48 +10,115 @@ from ..errors import InputError
 from ..imports import whole_imports
 from ..recipe import Recipe
 from ..task.chat import Chat
-from ..task.data import Problem, load_problems, prompt_ids, that_fit
-from ..task.lengths import Say
-from ..task.reward import doubtful_answers
+from ..task.data import Problem, load_problems
+from ..task.gold import check_gold_answers
+from ..task.lengths import Say, prompt_ids, that_fit
+from ..task.overlap import are_among
 from ..task.stored_problems import stored_problems
-from ..task.user_reward import reward_of
+from ..task.templates import refuse_templated
 from .model_check import checked_tokenizer
-from .reward_check import RewardTrial
+from .reward_check import check_code, try_code
 
 
-class Task(NamedTuple):
-    """The problems that fit the context, how many did not, and the reward."""
+class CheckedProblems(NamedTuple):
+    """The problems that fit the context, and how many did not."""
 
     problems: list[Problem]
     too_long: int
-    reward: Callable[..., Any]
+
+
+class Sets(NamedTuple):
+    """A run's problems. `taken_out` counts the training problems that gave way to held-out ones."""
+
+    training: CheckedProblems
+    held_out: CheckedProblems | None
+    taken_out: int
 
 
 @whole_imports()
-def load_task(recipe: Recipe, say: Say = print) -> Task:
-    problems = _read(recipe, say)
+def load_task(recipe: Recipe, say: Say = print) -> CheckedProblems:
+    """The problems of `dataset`. Raises InputError if they, the model or the user's code cannot be trained with."""
+    problems = read_problems(recipe, say)
     tokenizer, stops = checked_tokenizer(recipe)
     check_trl_settings(recipe)
-    if recipe.has_tools:
-        _chat(recipe, tokenizer, stops)
+    with _refusing_only_new_problems(recipe, say):
+        refuse_templated(problems, tokenizer)
+    chat = chat_for(recipe, tokenizer, stops) if recipe.own_code or recipe.tools else None
 
-    def fitting(problems: list[Problem], tools: list[Any] | None = None) -> list[Problem]:
-        options = {"tools": tools or None, **recipe.template_options}
+    def fitting(tools: list[Any] | None) -> list[Problem]:
+        options = {"tools": tools, **recipe.template_options}
         return that_fit(problems, tokenizer, recipe.context, recipe.max_tokens, say=say, **options)
 
-    kept = fitting(problems)
-    if recipe.own_code or recipe.tools:
-        found = RewardTrial(recipe, kept, tokenizer, stops, say).of_own_files()
-        if recipe.has_tools:
-            kept = fitting(kept, found["tools"])
-            fitting([{"prompt": prompt} for prompt in found["prompts"]], found["tools"])
+    kept = fitting(None)
+    if chat and (tools := check_code(recipe, chat, kept, say)):
+        kept = fitting(tools)
     if recipe.sampling:
         effect = "replicas report other probabilities than the trainer computes. That biases `ratio` and `kl`"
         say(f"Warning: with trl.{', trl.'.join(recipe.sampling)}, {effect}, and the update a little.")
     if "boxed" in recipe.rewards:
-        _check_answers(kept, tokenizer, say, recipe)
-    say(f"{len(kept):,} problems; {len(problems) - len(kept):,} left out as too long for the context.")
-    return Task(kept, len(problems) - len(kept), reward_of(recipe, stops))
+        with _refusing_only_new_problems(recipe, say):
+            _check_for_the_boxed_reward(recipe, kept, tokenizer, say)
+    too_long = len(problems) - len(kept)
+    say(f"{len(kept):,} problems; {too_long:,} left out as too long for the context.")
+    return CheckedProblems(kept, too_long)
+
+
+def load_held_out(recipe: Recipe, say: Say = print) -> CheckedProblems:
+    """The problems of `eval_dataset`."""
+    try:
+        return load_task(recipe.held_out, lambda text: say(f"Held out: {text}"))
+    except InputError as error:
+        raise InputError(f"eval_dataset: {error}") from error
+
+
+def load_sets(recipe: Recipe, say: Say = print) -> Sets:
+    """Both sets, with no held-out problem among those for training."""
+    training = load_task(recipe, say)
+    if not recipe.eval_dataset:
+        return Sets(training, None, 0)
+    held_out = load_held_out(recipe, say)
+    shared = are_among(training.problems, held_out.problems, bool(recipe.environment))
+    kept = [problem for problem, is_shared in zip(training.problems, shared, strict=True) if not is_shared]
+    if not kept:
+        raise InputError(
+            "Every training problem is in eval_dataset too, and held-out problems are never trained on. "
+            "Move some problems into a file of their own for eval_dataset, or leave that key out."
+        )
+    if taken_out := sum(shared):
+        say(f"Took {taken_out:,} problems out of the training set, since they are held out. {len(kept):,} are left.")
+    return Sets(training._replace(problems=kept), held_out, taken_out)
+
+
+def check_prepared(out: Path, say: Say = print) -> None:
+    """Load a run folder's tokenizer, model configuration and problems, and call its reward, as the trainer will."""
+    recipe = runfolder.RunFolder(out).recipe
+    tokenizer, stops = checked_tokenizer(recipe)
+    say(f"tokenizer and model configuration: {type(tokenizer).__name__}, {len(tokenizer):,} tokens")
+    problems = runfolder.read_rows(out / runfolder.PROBLEMS)
+    say(f"problems: {len(problems):,}")
+    try_code(recipe, chat_for(recipe, tokenizer, stops), problems)
+    say(f"reward: {', '.join([*recipe.rewards, *recipe.tools, *filter(None, [recipe.environment])])}")
+
+
+def read_problems(recipe: Recipe, say: Say) -> list[Problem]:
+    """All of `dataset`, with no model to check it against."""
+    if _are_a_runs_own(recipe):
+        return stored_problems(recipe)
+    built_in = [name for name in recipe.rewards if name not in recipe.own_code]
+    return load_problems(
+        recipe.dataset_source,
+        recipe.split,
+        subset=recipe.subset,
+        prompt_column=recipe.prompt_column,
+        answer_column=recipe.answer_column,
+        prompt_suffix=recipe.prompt_suffix,
+        system_prompt=recipe.system_prompt,
+        own_reward=built_in != recipe.rewards or bool(recipe.environment),
+        also_boxed=bool(built_in),
+        ask_for_box=built_in != ["brief"],
+        empty_prompts=bool(recipe.environment),
+        say=say,
+    )
 
 
 @whole_imports()
@@ -61,61 +129,30 @@ def check_trl_settings(recipe: Recipe) -> None:
         check_trl_table(recipe)
 
 
-def load_held_out(recipe: Recipe, training: list[Problem], say: Say = print) -> tuple[Task, int]:
-    """The task of `eval_dataset`, and how many of its problems are among those for training too."""
-    try:
-        task = load_task(recipe.held_out, lambda text: say(f"Held out: {text}"))
-    except InputError as error:
-        raise InputError(f"eval_dataset: {error}") from error
-    trained_on = {_question(problem, bool(recipe.environment)) for problem in training}
-    questions = (_question(problem, bool(recipe.environment)) for problem in task.problems)
-    shared = [question for question in questions if question in trained_on]
-    if shared:
-        cause = f"{len(shared):,} of the {len(task.problems):,} held-out problems are in the training set too"
-        say(f"Warning: {cause}, so the score will flatter the adapter. One is {shared[0][:80]!r}.")
-    return task, len(shared)
-
-
-def check_prepared(out: Path, say: Say = print) -> None:
-    """Load a run folder's tokenizer, model configuration and problems, and call its reward, as the trainer will."""
-    recipe = runfolder.RunFolder(out).recipe
-    tokenizer, stops = checked_tokenizer(recipe)
-    say(f"tokenizer and model configuration: {type(tokenizer).__name__}, {len(tokenizer):,} tokens")
-    problems = runfolder.read_rows(out / runfolder.PROBLEMS)
-    say(f"problems: {len(problems):,}")
-    RewardTrial(recipe, problems, tokenizer, stops, say).as_in_training(
-        out.resolve(), runfolder.RunFolder(out).about["code"]
-    )
-    say(f"reward: {', '.join([*recipe.rewards, *recipe.tools, *filter(None, [recipe.environment])])}")
-
-
-def _read(recipe: Recipe, say: Say) -> list[Problem]:
-    if "dataset" in recipe.copies.files:
-        return stored_problems(recipe)
-    columns = recipe.model_dump(include={"subset", "prompt_column", "answer_column", "prompt_suffix", "system_prompt"})
-    built_in = [name for name in recipe.rewards if name not in recipe.own_code]
-    own_reward = built_in != recipe.rewards or bool(recipe.environment)
-    columns |= {"own_reward": own_reward, "also_boxed": bool(built_in), "ask_for_box": built_in != ["brief"]}
-    return load_problems(recipe.dataset_source, recipe.split, say=say, **columns)
-
-
-def _chat(recipe: Recipe, tokenizer: Any, stops: tuple[int, ...]) -> Chat:
+def chat_for(recipe: Recipe, tokenizer: Any, stops: tuple[int, ...]) -> Chat:
     from ..train.parsing import chat_of  # TRL takes a second to import
 
     return chat_of(recipe, tokenizer, stops)
 
 
-def _check_answers(problems: list[Problem], tokenizer: Any, say: Say, recipe: Recipe) -> None:
+def _are_a_runs_own(recipe: Recipe) -> bool:
+    return "dataset" in recipe.copies.files
+
+
+@contextlib.contextmanager
+def _refusing_only_new_problems(recipe: Recipe, say: Say) -> Iterator[None]:
+    """A run's own problems cannot be edited, and the run must still be scored."""
+    try:
+        yield
+    except InputError as error:
+        if not _are_a_runs_own(recipe):
+            raise
+        say(f"Warning: {error}")
+
+
+def _check_for_the_boxed_reward(recipe: Recipe, problems: list[Problem], tokenizer: Any, say: Say) -> None:
     first_prompt = tokenizer.decode(prompt_ids(tokenizer, problems[0], **recipe.template_options))
     if "box" not in first_prompt.lower() and not recipe.environment and recipe.model != "toy-tools":
         say("Warning: the reward wants the answer in \\boxed{}, and no prompt asks for that. See prompt_suffix.")
-    for doubt in doubtful_answers(problem["answer"] for problem in problems):
+    for doubt in check_gold_answers(problem["answer"] for problem in problems):
         say(f"Warning: {doubt}")
-
-
-def _question(problem: Problem, has_environment: bool) -> str:
-    """What makes two problems the same, whatever their spacing, letter case or system prompt."""
-    said = [str(message["content"]) for message in problem["prompt"] if message["role"] != "system"]
-    if has_environment:  # its `reset` makes the task from the other columns
-        said += [f"{name}={problem[name]}" for name in sorted(problem) if name not in ("prompt", "pass_rate")]
-    return " ".join(" ".join(said).casefold().split())

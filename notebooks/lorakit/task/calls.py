@@ -1,18 +1,15 @@
-"""The one place that runs the user's tools, rewards and environments: off the caller's event loop, and against a clock.
+"""Runs a function off the caller's event loop, and against a clock.
 
 Plain functions each get a thread. Async ones share one event loop, so they can share a client or a semaphore.
 """
 
 import asyncio
 import ctypes
-import faulthandler
 import functools
 import inspect
 import logging
-import os
 import threading
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,7 +19,6 @@ _log = logging.getLogger(__name__)
 
 SLOW_S = 10.0  # for one call: worth a warning
 HUNG_S = 280.0  # just before TRL gives up, with no word of the reward
-_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _Outcome = tuple[Any, BaseException | None]
 _loop_lock = threading.Lock()
@@ -33,7 +29,7 @@ async def call_tool(tool: Callable[..., Any], arguments: Any, timeout_s: float) 
     deadline = asyncio.timeout(timeout_s)
     try:
         async with deadline:
-            answer, ending = str(await _off_this_loop(lambda: tool(**arguments))), ""
+            answer, ending = str(await off_this_loop(lambda: tool(**arguments))), ""
     except (Exception, SystemExit) as error:
         answer, ending = f"{type(error).__name__}: {error}", "tool_error"
     if deadline.expired():
@@ -42,44 +38,28 @@ async def call_tool(tool: Callable[..., Any], arguments: Any, timeout_s: float) 
     return answer.encode(errors="replace").decode(), ending  # no tokenizer takes a lone surrogate
 
 
-async def _timed(what: str, call: Callable[[], Any]) -> Any:
+async def timed(what: str, work: Awaitable[Any]) -> Any:
     """For code that training cannot do without: a warning if it is slow, and RewardError if it hangs."""
     warning = asyncio.get_running_loop().call_later(SLOW_S, _warn_once, what)
-    deadline = asyncio.timeout(HUNG_S)
     try:
-        async with deadline:
-            return await _off_this_loop(call)
+        return await asyncio.wait_for(work, HUNG_S)
     except TimeoutError:
-        if not deadline.expired():  # the code's own
-            raise
         raise RewardError(f"{what} has not returned for {HUNG_S:.0f} s. Give its slow calls a timeout.") from None
     finally:
         warning.cancel()
 
 
+def start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
+    """On another thread, since a notebook's own already has an event loop."""
+    return asyncio.run_coroutine_threadsafe(work, _background_loop("kit"))
+
+
 @functools.cache
 def _warn_once(what: str) -> None:
-    _log.warning("%s has taken over %.0f s on one group, which waits for it.", what, SLOW_S)
+    _log.warning("%s has taken over %.0f s, and the rest waits for it.", what, SLOW_S)
 
 
-def _give_process_to_users_code() -> None:
-    """As TRL does for its worker: a model that a reward loads must not take the trainer's GPU or join its ranks.
-
-    Code that holds the interpreter's lock stops every clock above, so the process then ends itself, with its stacks.
-    """
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for name in [name for name in os.environ if name in _OF_A_RANK or name.startswith("TORCHELASTIC_")]:
-        del os.environ[name]
-
-    def put_off_the_end() -> None:
-        while True:
-            faulthandler.dump_traceback_later(HUNG_S + SLOW_S, exit=True)
-            time.sleep(1)
-
-    threading.Thread(target=put_off_the_end, name="pulse", daemon=True).start()
-
-
-async def _off_this_loop(call: Callable[[], Any]) -> Any:
+async def off_this_loop(call: Callable[[], Any]) -> Any:
     """Each call has a thread of its own, since calls that never return would use up a pool."""
     outcome: Future[_Outcome] = Future()
     outcome.set_running_or_notify_cancel()
@@ -100,7 +80,7 @@ async def _off_this_loop(call: Callable[[], Any]) -> Any:
     return _unwrap(await asyncio.wrap_future(_on_users_loop(result))) if inspect.isawaitable(result) else result
 
 
-def _awaited(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     """What a function returned, once it is there. This blocks."""
     return _unwrap(_on_users_loop(result).result()) if inspect.isawaitable(result) else result
 
@@ -118,11 +98,12 @@ def _on_users_loop(work: Awaitable[Any]) -> Future[_Outcome]:
 
 def _unwrap(outcome: _Outcome) -> Any:
     result, error = outcome
-    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):  # it would pass for the caller's own
-        raise RuntimeError(f"it raised {type(error).__name__}").with_traceback(error.__traceback__)
-    if error:
+    if error is None:
+        return result
+    if isinstance(error, Exception | SystemExit):
         raise error
-    return result
+    # CancelledError or KeyboardInterrupt would pass for the caller's own, and nobody would catch the others.
+    raise RuntimeError(f"it raised {type(error).__name__}").with_traceback(error.__traceback__)
 
 
 @functools.cache
@@ -142,3 +123,7 @@ def _abandon_a_blocked_loop(patience_s: float) -> None:
         with _loop_lock:
             if _background_loop("user") is loop:
                 _background_loop.cache_clear()
+
+
+def _give_process_to_users_code() -> None:
+    """Goes once the rollout worker uses `Task`."""

@@ -1,14 +1,13 @@
 """One rollout, turn by turn. Training, the checks, `filter` and evaluation all prompt and read a model this way."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic_core import to_json
 
 from ..recipe import Recipe
-from .calls import call_tool
 from .prompts import Message
 from .replies import as_written, reply_text
 
@@ -46,14 +45,14 @@ class Chat:
     def message(self, ids: list[int], prompt_ids: list[int]) -> Message:
         """The reply as a reward reads it. A thought is never its `content`, even one that was cut off."""
         message = self._read(ids, prompt_ids)
-        if message.get("reasoning_content") or not self._opens_a_thought(prompt_ids):
+        if message.get("reasoning_content") or not self.opens_a_thought(prompt_ids):
             return message
         thought, closed, answer = reply_text(self.tokenizer, ids, self.stops).partition("</think>")
         if closed and self.parse:
             return message
         return {"role": "assistant", "reasoning_content": thought.strip(), "content": answer.strip()}
 
-    def _opens_a_thought(self, prompt_ids: list[int]) -> bool:
+    def opens_a_thought(self, prompt_ids: list[int]) -> bool:
         return self.tokenizer.decode(prompt_ids[-_END_OF_A_PROMPT:]).rstrip().endswith("<think>")
 
     def _read(self, ids: list[int], prompt_ids: list[int]) -> Message:
@@ -89,18 +88,21 @@ class Turn(NamedTuple):
     version: int = 0
 
 
+CallTool = Callable[[str, Any], Awaitable[tuple[str, str]]]  # of a name and arguments: the answer, and any ending
+
+
 class Conversation:
-    """While there is a `next_prompt`, `add` the model's reply to it and `call_tools`, as `Toolbox._play` does.
+    """One rollout. `hold` plays it to its end.
 
     Then `completion` holds the messages after the prompt, and `ending` says why there are no more.
+    `tools` are JSON schemas, as the model is told of them.
     """
 
-    def __init__(self, chat: Chat, prompt: list[Message], tools: Sequence[Any] = (), environment: Any = None) -> None:
-        self.chat, self.prompt, self._environment = chat, prompt, environment
-        self.tools = {tool.__name__: tool for tool in tools}
+    def __init__(self, chat: Chat, prompt: list[Message], tools: Sequence[dict[str, Any]] = ()) -> None:
+        self.chat, self.prompt = chat, prompt
+        self.tools = {tool["function"]["name"]: tool for tool in tools}
         self.completion: list[Message] = []
         self.turns: list[Turn] = []
-        self.wanted: list[dict[str, Any]] = []  # the calls of the last reply, until they are made
         self.calls = self.failed_calls = 0
         self.own_rewards: dict[str, float | None] = {}  # an environment's
         self.ending = ""
@@ -108,6 +110,13 @@ class Conversation:
         self._ask()
         if self.ending:  # an environment's first words left no room, and a reward still needs a message
             self.completion.append({"role": "assistant", "content": ""})
+
+    async def hold(self, generate: Callable[[list[int]], Awaitable[Turn]], call_tool: CallTool | None = None) -> Self:
+        while self.next_prompt:
+            wanted = self.add(await generate(self.next_prompt))
+            if wanted and call_tool:
+                await self._call_tools(wanted, call_tool)
+        return self
 
     @property
     def ids(self) -> list[int]:
@@ -126,36 +135,36 @@ class Conversation:
         replicas = {turn.replica for turn in self.turns}
         return replicas.pop() if len(replicas) == 1 else None
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: Turn) -> list[dict[str, Any]]:
+        """Takes the model's reply to `next_prompt`. Returns the calls that are to be made."""
         message = self.chat.message(turn.ids, turn.prompt_ids)
         self.completion.append(message)
         self.turns.append(turn)
         self.next_prompt = None
         if not (self.tools and message.get("tool_calls")):
             self.ending = "stop" if turn.ids and turn.ids[-1] in self.chat.stops else "length"
-        elif self.chat.most_rounds is not None and len(self.turns) > self.chat.most_rounds:
+            return []
+        if self.chat.most_rounds is not None and len(self.turns) > self.chat.most_rounds:
             self.ending = "too_many_calls"
-        else:
-            self.wanted = [call.get("function", call) for call in message["tool_calls"]]
+            return []
+        return [call.get("function", call) for call in message["tool_calls"]]
 
-    async def call_tools(self) -> None:
-        wanted, self.wanted = self.wanted, []
+    async def _call_tools(self, wanted: list[dict[str, Any]], call_tool: CallTool) -> None:
         for call in wanted:
             name = call["name"]
             self.calls += 1
             if name in self.tools:
-                result, self.ending = await call_tool(self.tools[name], call["arguments"], self.chat.tool_timeout_s)
+                result, self.ending = await call_tool(name, call["arguments"])
             else:  # as in TRL, the model is told and may try again
                 result = str({"error": f"unknown tool {name}"})
             self.failed_calls += bool(self.ending) or name not in self.tools
             self.completion.append({"role": "tool", "name": name, "content": result})
             if self.ending:
                 return
-        if wanted:
-            try:
-                self._ask()
-            except Exception:  # the template refuses the call as the model wrote it
-                self.ending = "tool_error"
+        try:
+            self._ask()
+        except Exception:  # the template refuses the call as the model wrote it
+            self.ending = "tool_error"
 
     def _ask(self) -> None:
         ids = self.chat.prompt_ids(self.prompt + self.completion, list(self.tools.values()))

@@ -1,12 +1,7 @@
-"""Samples and grades answers in this process, with no server: for held-out scores and for filtering a set."""
+"""For notebooks and scripts: loads a model with its adapter, and samples and grades its answers with no server."""
 
-import asyncio
-import itertools
-import queue
 import shutil
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import Future
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +13,15 @@ from transformers.utils import cached_file
 from .. import runfolder
 from ..errors import InputError
 from ..recipe import Recipe
-from ..trl_fields import for_generate
-from .calls import _background_loop
-from .chat import Chat, Conversation, Turn
+from .chat import Chat
 from .data import Problem
-from .replies import stop_tokens, until_stop
+from .replies import stop_tokens
 from .reward import BoxedReward
-from .scores import Try, _grade_in_time, grade
-from .tools import Toolbox
+from .reward_calls import as_numbers
+from .rewards import columns_for, try_of
+from .sampling import play_groups
+from .scores import Try
+from .task import Task
 
 
 class Answer(NamedTuple):
@@ -62,6 +58,8 @@ def merge_adapter(model: str | Path, adapter: str | Path, out: str | Path) -> No
     shutil.rmtree(staged, ignore_errors=True)
     policy.merge_and_unload().save_pretrained(staged)
     tokenizer.save_pretrained(staged)
+    for weights in staged.glob("*.safetensors"):  # they are written for their owner alone
+        shutil.copymode(staged / "config.json", weights)
     runfolder.seal(staged)
     shutil.rmtree(out, ignore_errors=True)
     staged.rename(out)
@@ -104,68 +102,22 @@ def sample_tries(
     batch_size: int = 256,
     temperature: float = 1.0,
     reward: Callable[..., Any] | None = None,
-    chat: Chat | None = None,
-    toolbox: Toolbox | None = None,
-    sampling: Mapping[str, Any] | None = None,
-    solved_by: str = "",
-    on_group: Callable[[Problem, list[Try]], object] | None = None,
 ) -> list[list[Try]]:
     """`sample_answers`, with all that `scores.summarise` needs. A temperature of 0 is greedy.
 
-    `chat`, `toolbox` and `sampling` are a recipe's template settings, its tools, and what its `[trl]` table changes
-    about sampling. `on_group` hears of each problem as soon as it is graded.
+    `reward` is a function in this process, and is called as TRL would call it.
     """
-    torch.manual_seed(seed)
-    chat = chat or Chat(tokenizer, stop_tokens(tokenizer, policy.generation_config))
-    toolbox = toolbox or Toolbox(Recipe())
+    chat = Chat(tokenizer, stop_tokens(tokenizer, policy.generation_config))
     reward = reward or BoxedReward(max_tokens, chat.stops)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    settings = for_generate(temperature, sampling or {})
-    settings |= {"max_new_tokens": max_tokens, "eos_token_id": list(chat.stops), "pad_token_id": chat.stops[0]}
-
-    def generate(prompts: list[list[int]]) -> list[list[int]]:
-        batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(policy.device)
-        replies = policy.generate(**batch, **settings)[:, batch["input_ids"].shape[1] :].tolist()
-        return [until_stop(reply, chat.stops) for reply in replies]
-
-    repeated = [problem for problem in problems for _ in range(samples)]
-    batches = (repeated[start : start + batch_size] for start in range(0, len(repeated), batch_size))
-    played = (talk for batch in batches for talk in _play_together(toolbox, chat, batch, generate))
+    sizes = {"samples": samples, "max_tokens": max_tokens, "batch_size": batch_size, "seed": seed}
     groups = []
-    for problem in problems:
-        talks = list(itertools.islice(played, samples))
-        if hasattr(reward, "label"):  # a recipe's, which runs as in training
-            groups.append(_start(_grade_in_time(reward, problem, talks, solved_by)).result())
-        else:
-            groups.append(grade(reward, problem, talks))
-        if on_group:
-            on_group(problem, groups[-1])
+    with Task(Recipe(), chat) as task:
+        for problem, talks in play_groups(task, policy, problems, temperature=temperature, sampling={}, **sizes):
+            columns = columns_for(problem, talks)
+            del columns["completion_texts"]
+            values = as_numbers(reward(**columns), len(talks))
+            groups.append(list(map(try_of, talks, values, values)))
     return groups
-
-
-def _play_together(toolbox: Toolbox, chat: Chat, problems: list[Problem], generate: Any) -> list[Conversation]:
-    """The rollouts are played in the background. This thread, which Ctrl-C can reach, generates for all at once."""
-    news: queue.SimpleQueue[tuple[int, list[int], Future[Turn]] | None] = queue.SimpleQueue()
-
-    def ask(number: int, prompt: list[int]) -> Awaitable[Turn]:
-        reply: Future[Turn] = Future()
-        news.put((number, prompt, reply))
-        return asyncio.wrap_future(reply)
-
-    plays = [_start(toolbox._play(chat, problem, partial(ask, number))) for number, problem in enumerate(problems)]
-    for play in plays:
-        play.add_done_callback(lambda _: news.put(None))
-    unfinished = len(plays)
-    while requests := sorted(filter(None, (news.get() for _ in range(unfinished)))):  # each asks again, or ends
-        unfinished = len(requests)
-        for (_, prompt, reply), ids in zip(requests, generate([prompt for _, prompt, _ in requests]), strict=True):
-            reply.set_result(Turn(prompt, ids))
-    return [play.result() for play in plays]
-
-
-def _start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
-    """On another thread, since a notebook's own already has an event loop."""
-    return asyncio.run_coroutine_threadsafe(work, _background_loop("rollouts"))
 
 
 def pass_rates(policy: Any, tokenizer: Any, problems: Sequence[Problem], **sampling: Any) -> list[float]:

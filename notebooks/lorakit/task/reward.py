@@ -1,8 +1,7 @@
 """The built-in reward `boxed`, and its parts for a reward of your own: `is_correct` and `last_boxed`."""
 
-import copy
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,8 @@ from .replies import final_text, without_thoughts
 
 
 def grader_failures() -> int:
+    """How often math-verify's process has died or run out of time, for calls from this process."""
     return algebra.grader.failures
-
-
-def doubtful_answers(answers: Any) -> list[str]:
-    from .gold import check_gold_answers
-
-    return check_gold_answers(answers)
 
 
 def last_boxed(text: str) -> str | None:
@@ -53,15 +47,6 @@ def is_correct(completion: str, gold: str | Sequence[str]) -> bool:
         return False
     verdict = same_as_written(*values)
     return algebra.grader.equivalent(*values) if verdict is None else verdict
-
-
-def score(
-    reward: Callable[..., Any], problem: Mapping[str, Any], texts: Sequence[Any], ids: Sequence[Sequence[int]]
-) -> Any:
-    """Call a reward function on one problem's completions, as TRL does. Each is a text, or a list of messages."""
-    columns = {name: [copy.deepcopy(value) for _ in texts] for name, value in problem.items()}  # it may change them
-    completions = [[{"role": "assistant", "content": text}] if isinstance(text, str) else text for text in texts]
-    return reward(prompts=columns.pop("prompt"), completions=completions, completion_ids=list(ids), **columns)
 
 
 @dataclass(frozen=True)

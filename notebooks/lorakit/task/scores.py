@@ -2,16 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from ..errors import RunError
-from .calls import _timed
-from .chat import BROKEN_OFF, Conversation
-from .replies import as_text
-from .reward import score
-from .user_reward import total
+from .chat import BROKEN_OFF
 
 SOLVED = 0.5  # a reward of this much or more
 MOST_UNSCORED = 0.5  # the share of replies that a reliable evaluation may leave without a reward
@@ -33,33 +29,9 @@ class Try(NamedTuple):
         return (self.reward or 0) >= SOLVED if self.right is None else self.right
 
 
-def grade(
-    reward: Callable[..., Any], problem: Mapping[str, Any], talks: Sequence[Conversation], solved_by: str = ""
-) -> list[Try]:
-    """An environment's reward is added to the others. The first reward says what is solved, unless one is named."""
-
-    def of_these_talks(**columns: Any) -> Any:
-        columns["prompts"] = [talk.prompt for talk in talks]  # an environment may open each one differently
-        if hasattr(reward, "label"):  # a recipe's; any other function gets only what TRL would pass
-            columns.setdefault("completion_texts", [talk.written for talk in talks])
-        return reward(**columns)
-
-    values = score(of_these_talks, problem, [talk.completion for talk in talks], [talk.ids for talk in talks])
-    parts = getattr(reward, "parts", {getattr(reward, "__name__", "reward"): values})
-    tries = []
-    for number, talk in enumerate(talks):
-        each = {name: part[number] for name, part in parts.items()} | talk.own_rewards
-        value = total([values[number], *talk.own_rewards.values()])
-        judges = each | {"total": value, "environment": total(list(talk.own_rewards.values()))}
-        deciding = judges.get(solved_by, next(iter(judges.values())))
-        one = Try(as_text(talk.completion), value, len(talk.ids), talk.ending, talk.replica)
-        is_a_sum = len(each) > 1 or hasattr(reward, "parts")
-        tries.append(one._replace(rewards=each if is_a_sum else None, right=(deciding or 0) >= SOLVED))
-    return tries
-
-
-async def _grade_in_time(reward: Any, problem: Mapping[str, Any], talks: Sequence[Conversation], by: str) -> list[Try]:
-    return await _timed(f"reward={reward.label}", lambda: grade(reward, problem, talks, by))
+async def _grade_in_time(reward: Any, problem: Any, talks: Any, by: str) -> list[Try]:
+    """Goes once the rollout worker uses `Task`."""
+    return await talks[0].task.grade(problem, talks)
 
 
 def pass_at_k(tries: int, solved: int, k: int) -> float:
@@ -98,7 +70,27 @@ def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
 def evaluation_row(groups: Sequence[Sequence[Try]], temperature: float) -> dict[str, Any]:
     """What eval.jsonl and `lorasync eval` record. With `per_problem`, two scores can be compared in pairs."""
     per_problem = [_mean_reward(group) for group in groups]
-    return summarise(groups) | {"temperature": temperature, "per_problem": per_problem}
+    terms = _terms([one for group in groups for one in group])
+    unscored = {f"unscored/{name}": values.count(None) / len(values) for name, values in terms.items()}
+    return summarise(groups) | unscored | {"temperature": temperature, "per_problem": per_problem}
+
+
+def with_outages_marked(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Evaluations of the same problems, with `reliable` judged by comparing them.
+
+    A reward that is None for a whole group drops out of the sum, which is right where it does not apply. So only
+    another evaluation can show a judge's outage: in this one, it scored under half as many replies.
+    """
+
+    def had_an_outage(row: dict[str, Any], key: str) -> bool:
+        most_scored = max(1 - other[key] for other in rows if key in other)
+        return 1 - row[key] < (1 - MOST_UNSCORED) * most_scored
+
+    marked = []
+    for row in rows:
+        outages = [key for key in row if key.startswith("unscored/") and had_an_outage(row, key)]
+        marked.append(row | {"reliable": row.get("unscored", 0) <= MOST_UNSCORED and not outages})
+    return marked
 
 
 def is_reliable(row: Mapping[str, Any]) -> bool:
@@ -111,12 +103,20 @@ def _mean_reward(group: Sequence[Try]) -> float | None:
     return fmean(rewards) if rewards else None
 
 
-def _each_reward(tries: Sequence[Try]) -> dict[str, float]:
+def _terms(tries: Sequence[Try]) -> dict[str, list[float | None]]:
     values = defaultdict(list)
-    for name, value in (part for one in tries for part in (one.rewards or {}).items()):
-        if value is not None:
-            values[f"rewards/{name}"].append(value)
-    return {name: fmean(scored) for name, scored in values.items()}
+    for one in tries:
+        for name, value in (one.rewards or {}).items():
+            values[name].append(value)
+    return values
+
+
+def _each_reward(tries: Sequence[Try]) -> dict[str, float]:
+    means = {}
+    for name, values in _terms(tries).items():
+        if scored := [value for value in values if value is not None]:
+            means[f"rewards/{name}"] = fmean(scored)
+    return means
 
 
 def describe(row: dict[str, Any]) -> str:
