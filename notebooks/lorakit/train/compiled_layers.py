@@ -42,8 +42,8 @@ def compile_layers(decoder: Any, compiled: Callable) -> None:
             return layer._gradient_checkpointing_func(compute, hidden)
         return compute(hidden)
 
-    for layer in decoder.layers:
-        layer.forward = types.MethodType(forward, layer)
+    for each in decoder.layers:
+        each.forward = types.MethodType(forward, each)
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, rotate: Callable) -> tuple[Tensor, ...]:
