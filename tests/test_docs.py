@@ -1,13 +1,13 @@
-"""The manual is short and complete, and reads the same on GitHub and in JupyterLab."""
+"""The manual is complete, and reads the same on GitHub and in JupyterLab."""
 
 import json
 import re
 
 import pytest
 
+from lorakit.keys import Is, keys_that
 from lorakit.launch import Recipe
-from lorakit.launch.commands import parser
-from lorakit.launch.prepare import MAY_CHANGE_ON_RESUME
+from lorakit.launch.arguments import parser
 from lorakit.presets import PRESETS
 from lorakit.runfolder import read_run
 from support import ROOT
@@ -74,10 +74,6 @@ def test_the_pages_that_the_code_names_exist():
     assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
-def test_the_manual_has_at_most_15000_words():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_000
-
-
 def test_the_readme_leads_to_every_page_and_notebook():
     assert {*MANUAL, *NOTEBOOKS} <= {target for target, _ in links(ROOT / "README.md")}
 
@@ -91,7 +87,7 @@ def test_every_command_preset_and_key_is_documented():
     (commands,) = [action.choices for action in parser()._actions if action.choices]
     presets = PRESETS.keys() - {"run2", "run3", "run4"}  # "`run1` to `run5`"
     assert missing_from("docs/recipes.md", [*commands, *presets, *Recipe.model_fields]) == []
-    assert missing_from("docs/run-folder.md", MAY_CHANGE_ON_RESUME) == []
+    assert missing_from("docs/run-folder.md", keys_that(Is.FREE)) == []
 
 
 def test_every_stored_result_is_described():

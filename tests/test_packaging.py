@@ -26,9 +26,9 @@ def test_a_plain_install_has_all_that_training_imports(wheel, tmp_path):
     owners = importlib.metadata.packages_distributions()
     hidden = [module for module, names in owners.items() if not plain & set(map(canonicalize_name, names))]
     assert "papermill" in hidden
-    modules = ["train.script", "train.trainer", "task.evaluate", "task.grader", "local.engine.server"]
+    modules = ["train.script", "train.trainer", "task.evaluate", "task.algebra_process", "local.engine.server"]
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
-    code += "".join(f"; import lorakit.{module}" for module in [*modules, "analysis.report", "launch.jobs.launcher"])
+    code += "".join(f"; import lorakit.{module}" for module in [*modules, "analysis.report", "launch.on_jobs"])
     command = [sys.executable, "-c", code]
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL, env=os.environ | wheel.env, cwd=tmp_path)
 

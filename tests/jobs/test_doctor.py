@@ -93,7 +93,7 @@ def test_a_probe_that_cannot_start_does_not_cost_the_rehearsal(hub, lorasync):
 
 def test_the_kernel_is_loaded_at_its_revision_and_only_a_missing_driver_is_excused(hub):
     program = """
-from lorakit.launch.jobs.rehearsal import InputError, _load_kernel
+from lorakit.launch.rehearsal import InputError, _load_kernel
 for revision in ("@v1", "", "@v3", "@v9"):
     try:
         _load_kernel("kernels-community/flash-attn3" + revision)

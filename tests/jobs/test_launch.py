@@ -1,4 +1,4 @@
-"""One run on the stand-in, with all that a user brings: a copy of `lib`, a data set, a reward and an environment.
+"""One run on the stand-in, with all that a user brings: a data set, a reward and an environment.
 
 It is launched three times. It trains to its end, is killed outright on its way further, and resumes.
 """
@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,10 +18,10 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from lorakit.analysis import write_report
-from lorakit.runfolder import is_complete, last_checkpoint, read_rows
+from lorakit.runfolder import is_complete, last_checkpoint, read_rows, read_run
 from support import ROOT, TOY_ON_JOBS
 from support.commands import Command, run_arguments
-from support.stand_in_hub import StandInHub
+from support.stand_in_hub import COMMIT, StandInHub
 
 pytestmark = pytest.mark.slow
 
@@ -54,16 +53,15 @@ def tool_timeout(product): time.sleep(3600)
 def context(product): return str(product) * 100
 """
 REWARD = """
-import lorasync.task.reward
-from mine.task.reward import last_boxed
+from lorakit.task.reward import last_boxed
 
 def worth(worth, **_):
-    assert lorasync.task.reward.last_boxed is last_boxed  # both are the paths of release 0.2
     return [float(last_boxed("\\\\boxed{" + each + "}")) for each in worth]
 """
+WEIGHTS = "final-adapter/adapter_model.safetensors"
 TROUBLES = ("tool_error", "tool_timeout", "context")
 
-SETTINGS = {"model": "toy-tools", "dataset": "set.csv", "eval_dataset": "set.csv", "environment": "desk.py:Desk"}
+SETTINGS = {"model": "toy-tools", "dataset": "set.csv", "eval_dataset": "held.csv", "environment": "desk.py:Desk"}
 SETTINGS |= {"prompt_column": "question", "answer_column": "total", "reward": "boxed,score.py:worth"}
 SETTINGS |= {"tool_timeout_s": 0.5, "keep_rollouts": "all", "lookahead": 2, "eval_samples": 8, "sync": "pause"}
 SETTINGS |= {"checkpoint_every": 8}
@@ -89,33 +87,32 @@ def let_the_late_replica_in(hub, launch):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     home = tmp_path_factory.mktemp("project")
-    shutil.copytree(ROOT / "lib", home / "mine", ignore=shutil.ignore_patterns("__pycache__"))
     for name, source in {"desk.py": ENVIRONMENT, "moods.py": MOODS, "score.py": REWARD}.items():
         (home / name).write_text(source)
-    rows = [f"What is {321 + n}*654?;{(321 + n) * 654};{mood};2.5\n" for n, mood in enumerate(["fine", *TROUBLES])]
-    (home / "set.csv").write_text("Question;Total;Mood;Worth\n" + "".join(rows))
+    for name, start in {"set.csv": 321, "held.csv": 421}.items():
+        rows = [f"What is {n}*654?;{n * 654};{mood};2.5\n" for n, mood in enumerate(["fine", *TROUBLES], start)]
+        (home / name).write_text("Question;Total;Mood;Worth\n" + "".join(rows))
     with StandInHub(home / "hub") as hub, contextlib.ExitStack() as commands:
         logs = (home / f"log-{number}" for number in itertools.count())
 
         def lorasync(*arguments, cwd=home):
-            program = [sys.executable, "-m", "mine" if cwd == home else "lorasync"]
-            return commands.enter_context(Command(next(logs), *arguments, env=hub.env, program=program, cwd=cwd))
+            return commands.enter_context(Command(next(logs), *arguments, env=hub.env, cwd=cwd))
 
         def run(*options, **changes):
             return lorasync(*run_arguments("my-run", TOY_ON_JOBS, **SETTINGS | changes), *options)
 
-        remote = hub.bucket_folder() / "runs/my-run"
-        yield SimpleNamespace(hub=hub, lorasync=lorasync, run=run, out=home / "my-run", remote=remote)
+        yield SimpleNamespace(hub=hub, lorasync=lorasync, run=run, out=home / "my-run")
 
 
 @pytest.fixture(scope="module")
 def first(shared):
     """Eight steps, detached and then followed, with a late replica and a mount that drops a file."""
     hub, settings = shared.hub, {"steps": 8, "replicas": 2, "transport": "direct"}
-    hub.not_uploaded = {"runs/my-run/final-adapter/adapter_model.safetensors"}
     hub.no_hardware_for.add("replica-1")
     detached = shared.run("--yes", "--detach", **settings)
     assert detached.finish() == 0, detached.output
+    shared.remote = hub.run_folder(shared.out)
+    hub.not_uploaded = {f"runs/{shared.remote.name}/final-adapter/adapter_model.safetensors"}
     following = shared.run(**settings)
     following.wait_until(lambda: "step 1/" in hub.job("trainer").log.read_text(), every=0.1)
     seen = SimpleNamespace(early_files=os.listdir(shared.remote))
@@ -153,14 +150,14 @@ def test_little_goes_through_the_mount_and_what_it_drops_is_uploaded(shared, fir
     receiver = Path(first.replica["PYTHONPATH"], "receiver.py")
     assert receiver.exists() and not receiver.resolve().is_relative_to(shared.hub.bucket_folder())
     assert "confirmed in the bucket" in first.output and not shared.hub.not_uploaded
-    assert "runs/my-run/best-adapter/adapter_model.safetensors" in first.uploaded
+    assert f"runs/{shared.remote.name}/best-adapter/adapter_model.safetensors" in first.uploaded
     assert is_complete(first.out / "best-adapter")
 
 
 def test_the_jobs_run_the_code_that_launched_them(shared, first):
     assert Path(first.trainer["PYTHONPATH"].split(":")[0]).parent == first.jobs[-1].folder
     code = zipfile.ZipFile(next(shared.hub.bucket_folder().glob("code/*/code.zip")))
-    assert {name.partition("/")[0] for name in code.namelist()} == {"lorakit", "lorasync", "mine"}
+    assert {name.partition("/")[0] for name in code.namelist()} == {"lorakit", "lorasync"}
     assert code.read("lorasync/proxy/router.py") == (ROOT / "lib/proxy/router.py").read_bytes()
 
 
@@ -191,13 +188,14 @@ def test_the_run_is_found_from_a_machine_that_has_no_run_folder(shared, first, t
         assert command.finish() == 0 and expected in command.output, command.output
     assert is_complete(tmp_path / "runs/my-run/final-adapter")
     jobs = len(shared.hub.jobs)
-    changed = shared.lorasync(*run_arguments("my-run", TOY_ON_JOBS, seed=13), "--yes", cwd=tmp_path)
+    changed = shared.lorasync(*run_arguments("runs/my-run", "runs/my-run", seed=13), "--yes", cwd=tmp_path)
     assert changed.finish() == 2 and "seed: was 0, now 13" in changed.output and len(shared.hub.jobs) == jobs
 
 
 def test_the_run_goes_on_and_resumes_after_its_job_is_killed_in_a_checkpoint(shared, first):
     hub, out, checkpoint = shared.hub, shared.out, shared.remote / "checkpoint-12"
-    checkpoint.mkdir()
+    shutil.rmtree(shared.remote)  # the bucket has been cleaned, so the run goes on from what is here
+    checkpoint.mkdir(parents=True)
     os.mkfifo(checkpoint / "optimizer.pt")  # with no reader, it holds the trainer still there
     killed = shared.run("--yes", steps=12)
     killed.wait_until((checkpoint / "adapter_model.safetensors").exists, every=0.3)
@@ -205,15 +203,15 @@ def test_the_run_goes_on_and_resumes_after_its_job_is_killed_in_a_checkpoint(sha
     assert killed.finish() == 1 and not hub.running() and last_checkpoint(shared.remote).name == "checkpoint-8"
     (checkpoint / "optimizer.pt").unlink()
 
-    hub.rewrites = {"-m lorakit.launch.jobs.inside": "-m lorasync.launch.jobs.inside"}  # as release 0.2 had it
     resumed = shared.run("--yes", steps=12)
     assert resumed.finish() == 0 and "Resuming from checkpoint-8" in resumed.output, resumed.output
-    assert "lorasync.launch.jobs.inside" in hub.job("trainer").command[-1] and not hub.running()
+    assert not hub.running()
     metrics = read_rows(out / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, 13))
     assert metrics[:8] == read_rows(first.out / "metrics.jsonl")
     assert is_complete(out / "final-adapter") and "step 12 of 12" in (out / "final-adapter/README.md").read_text()
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 8, 12]
+    assert (out / "ended-at-8" / WEIGHTS).read_bytes() == (first.out / WEIGHTS).read_bytes()
     assert {int(state["step"]) for state in torch.load(checkpoint / "optimizer.pt")["state"].values()} == {12}
 
 
@@ -238,3 +236,4 @@ def test_doctor_and_then_a_launch_with_a_hub_model(hub, lorasync, request, tmp_p
     assert launch.finish() == 0 and "no `doctor`" not in launch.output, launch.output
     assert is_complete(tmp_path / "run/final-adapter") and not hub.running()
     assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2]
+    assert read_run(tmp_path / "run")["model_revision"] == COMMIT and COMMIT in hub.job("replica-0").command

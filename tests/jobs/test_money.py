@@ -60,7 +60,7 @@ def test_nothing_starts_without_a_confirmation(hub, launch):
     hub.availability = {"l4x1": "not_available"}
     command = launch()
     assert command.finish() == 2 and "at most $" in command.output and "--yes" in command.output
-    before_the_offer = command.output.partition("Start run as")[0]
+    before_the_offer = command.output.partition("Start run-")[0]
     assert "l4x1 as not_available" in before_the_offer and "no `doctor` has passed" in before_the_offer
     assert not hub.jobs and not hub.buckets
 
@@ -176,14 +176,15 @@ def test_a_rate_limit_is_waited_out(hub, launch, lorasync):
 
 
 def test_an_untrained_run_gives_way_to_edits_and_a_trained_one_only_to_other_hardware(hub, launch, tmp_path):
-    remote, data = hub.bucket_folder() / "runs/run", tmp_path / "sums.csv"
+    data = tmp_path / "sums.csv"
     hub.on_submit["watchdog"] = "refuse"  # each launch gets as far as its uploads
     data.write_text("prompt,answer\nWhat is 1+1? Use a box.,2\n")
     assert launch("--yes", dataset=data).finish() == 1
-    (remote / "eval.jsonl").write_text('{"step": 0}\n')
+    (hub.run_folder(tmp_path / "run") / "eval.jsonl").write_text('{"step": 0}\n')
 
     data.write_text("prompt,answer\nWhat is 2+2? Use a box.,4\n")
     assert launch("--yes", dataset=data, steps=7).finish() == 1
+    remote = hub.run_folder(tmp_path / "run")
     assert "2+2" in (remote / "problems.jsonl").read_text() and not (remote / "eval.jsonl").exists()
 
     (remote / "metrics.jsonl").write_text('{"step": 1}\n')
@@ -193,7 +194,7 @@ def test_an_untrained_run_gives_way_to_edits_and_a_trained_one_only_to_other_har
     assert (stored["recipe"]["steps"], stored["recipe"]["replica_flavor"]) == (7, "l40sx1") and stored["attempts"]
 
     data.write_text("prompt,answer\nWhat is 3+3? Use a box.,6\n")
-    prepare(load_recipe(TOY_ON_JOBS, dataset=data, steps=7), tmp_path / "run")  # only the bucket knows of a step
+    (tmp_path / "run/metrics.jsonl").unlink()  # only the bucket knows of a step
     refused = launch("--yes", dataset=data, steps=7)
     assert refused.finish() == 2 and "sums.csv" in refused.output, refused.output
     assert "2+2" in (remote / "problems.jsonl").read_text()
@@ -210,7 +211,9 @@ def test_a_trainer_killed_outright_with_the_laptop_shut(hub, launch):
     assert "the trainer has ended (ERROR)" in watchdog_log(hub)
 
 
-def test_a_trainer_that_fails_keeps_its_log_and_stops_its_replicas_without_the_watchdog_or_the_mount(hub, launch):
+def test_a_trainer_that_fails_keeps_its_log_and_stops_its_replicas_without_the_watchdog_or_the_mount(
+    hub, launch, tmp_path
+):
     hub.idle.remove("trainer")
     assert launch("--yes", "--detach").finish() == 0
     hub.job("watchdog").kill()
@@ -219,7 +222,7 @@ def test_a_trainer_that_fails_keeps_its_log_and_stops_its_replicas_without_the_w
     script.kill()
     wait_for(lambda: not hub.running())
     assert "trainer was ended by signal 9" in hub.job("trainer").log.read_text()
-    assert (hub.bucket_folder() / "runs/run/logs/trainer.log").exists()
+    assert (hub.run_folder(tmp_path / "run") / "logs/trainer.log").exists()
 
 
 def test_replicas_that_cannot_start_stop_the_trainer(hub, launch):
@@ -251,3 +254,13 @@ def test_a_job_that_appears_after_the_launch_gave_up(hub, launch):
     hub.start_late_job()
     wait_for(lambda: hub.job("trainer"))
     assert hub.requests.count(("POST", "/api/jobs/tester")) == 3
+
+
+def test_namesakes_are_told_apart(hub, launch, lorasync, tmp_path):
+    first, second = (prepare(load_recipe(TOY_ON_JOBS), tmp_path / name / "seed0") for name in ("rank1", "rank4"))
+    for run in (first, second):
+        assert lorasync(*run_arguments(run.path, TOY_ON_JOBS), "--yes", "--detach").finish() == 0
+    by_name = lorasync("stop", "seed0")
+    assert by_name.finish() == 2 and first.id in by_name.output and len(hub.running()) == 6
+    assert lorasync("stop", first.path).finish() == 0 and len(hub.running()) == 3
+    assert lorasync("stop", second.id).finish() == 0

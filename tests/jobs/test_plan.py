@@ -11,18 +11,20 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lorakit.errors import InputError
-from lorakit.launch import describe, load_recipe, plan
+from lorakit.launch import describe, doctor_jobs, load_recipe, plan
 from lorakit.launch.api import _confirmer
-from lorakit.launch.jobs import doctor, watchdog
+from lorakit.launch.jobs import watchdog
 from lorakit.launch.jobs.cost import START_UP_S, estimate, slowest_rollout_s
-from lorakit.launch.jobs.hardware import ATTENTION_KERNEL, FLAVORS, size_of, trainer_gb
-from lorakit.launch.jobs.launcher import not_rehearsed
-from lorakit.launch.jobs.specs import Launch, job_specs, run_name
+from lorakit.launch.jobs.hardware import ATTENTION_KERNEL, FLAVORS
+from lorakit.launch.jobs.specs import Launch, job_specs
 from lorakit.launch.jobs.watchdog import reason_to_stop
+from lorakit.launch.on_jobs import not_rehearsed
 from lorakit.local import toy
 from lorakit.presets import PRESETS
 from lorakit.recipe import parse_setting
 from lorakit.runfolder import write_json
+from lorakit.runfolder.names import label_of
+from lorakit.sizes import size_of, trainer_gb
 
 ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 
@@ -126,7 +128,7 @@ def test_smoke_trains_on_after_an_unload_a_deleted_folder_and_a_pruned_checkpoin
 
 def test_one_doctor_holds_a_request_long_enough_for_every_preset():
     for rehearsed in ON_JOBS:
-        writer = doctor._specs(Launch(load_recipe(rehearsed), "run", "user", "id"))["writer"]
+        writer = doctor_jobs._specs(Launch(load_recipe(rehearsed), "run", "user", "id"))["writer"]
         receipt = {"held_status": 200, "held_s": float(writer.command[-1])}
         assert [name for name in ON_JOBS if not_rehearsed(receipt, load_recipe(name))] == []
     (warning,) = not_rehearsed({"held_status": 200, "held_s": 100}, load_recipe("smoke"))
@@ -137,11 +139,11 @@ def test_a_gateway_that_cuts_at_a_minute_serves_run5_and_not_smoke():
     seen = {"reached": True, "without_token": 401, "held_status": 504, "held_s": 60, "replace_error": None}
     seen |= {"cancel": 200, "delay_s": 3, "direct_error": "A piece got status 413", "log": "URL"}
     said = []
-    assert doctor._judge_probe(seen, load_recipe("run5"), said.append) == []
+    assert doctor_jobs._judge_probe(seen, load_recipe("run5"), said.append) == []
     assert [line for line in said if not line.startswith("ok  ")] == [
         "Warning: transport=direct would not work here. A piece got status 413."
     ]
-    (failure,) = doctor._judge_probe(seen, load_recipe("smoke"), said.append)
+    (failure,) = doctor_jobs._judge_probe(seen, load_recipe("smoke"), said.append)
     assert "silent for 60 s, and the slowest rollout takes about 64" in failure
 
 
@@ -208,10 +210,10 @@ def test_only_true_itself_is_a_yes(answer):
 
 
 def test_any_folder_name_makes_a_valid_and_distinct_label():
-    names = [run_name(name) for name in ("run5", "my run", "my.run", "é" * 200)]
+    names = [label_of(name) for name in ("run5", "my run", "my.run", "é" * 200)]
     assert names[0] == "run5" and len(set(names)) == 4
     assert all(len(name) < 80 and name.isascii() and name.replace("-", "").isalnum() for name in names)
-    assert [run_name(name) for name in names] == names  # what `status` prints can be passed to `stop`
+    assert [label_of(name) for name in names] == names  # what `status` prints can be passed to `stop`
 
 
 @pytest.mark.parametrize(
@@ -261,3 +263,31 @@ def test_the_printed_hf_commands_submit_the_same_jobs(hub):
         assert (sent["labels"], sent["environment"], sent["timeoutSeconds"]) == (spec.labels, spec.env, spec.timeout_s)
         assert (sent["volumes"][0]["readOnly"], sent["secrets"]) == (not spec.writes, hidden)
         assert sent.get("expose", {}).get("ports", []) == spec.expose
+
+
+def test_the_users_own_pace_is_taken_whatever_its_digits():
+    for seconds in (29.9, 30, 6.35, 4.8):
+        assert estimate(load_recipe("budget", expected_step_s=seconds)).step_s == seconds
+
+
+def test_a_cap_that_ends_before_the_first_checkpoint_is_refused_with_two_cures():
+    with pytest.raises(InputError, match=r"pays for 43 steps.*comes after 50") as refusal:
+        estimate(load_recipe("run1", max_cost_usd=10))
+    cap, every = re.search(r"max_cost_usd to (\d+), or set checkpoint_every=(\d+)", str(refusal.value)).groups()
+    assert estimate(load_recipe("run1", max_cost_usd=cap))
+    assert estimate(load_recipe("run1", max_cost_usd=10, checkpoint_every=every))
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("dataset=nope.csv", "there is no file or folder nope.csv"),
+        ("reward=nope.py:score", "there is no file or folder nope.py"),
+        ("group_size=1000000", "group_size"),
+        *((f"{key}=1e308", key) for key in ("max_cost_usd", "expected_step_s", "step_timeout_s")),
+        ("steps=" + "9" * 400, "steps"),
+    ],
+)
+def test_what_cannot_run_has_no_plan(setting, cause):
+    with pytest.raises(InputError, match=cause):
+        plan(load_recipe("budget", **dict([parse_setting(setting)])))

@@ -78,9 +78,9 @@ def test_a_killed_trainer_resumes_with_its_adapter_and_optimizer(lorasync, tmp_p
 
 @pytest.mark.slow
 def test_on_jobs_a_rank_that_raises_and_one_that_hangs_name_their_cause(hub, lorasync, tmp_path):
-    out, remote = tmp_path / "run", hub.bucket_folder() / "runs/run"
+    out = tmp_path / "run"
     settings = {"ranks": 2, "trainer_flavor": "a10g-largex2", "checkpoint_every": 2, "step_timeout_s": 20}
-    prepare(load_recipe(TOY_ON_JOBS, **settings), out)
+    remote = hub.run_folder(prepare(load_recipe(TOY_ON_JOBS, **settings), out).path)
 
     def cause_of_failure(obstruct):
         """From the Job's own log. What is obstructed is a file of the checkpoint that only rank 1 writes."""

@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from lorakit import stalls
 from lorakit.errors import RunError
-from lorakit.launch import load_recipe
+from lorakit.launch import load_recipe, patience
 from lorakit.launch.local import LocalRun
 from lorakit.launch.processes import Processes
 from lorakit.launch.services import Service
@@ -26,8 +25,8 @@ class Watched:
 
     def __init__(self, monkeypatch, start_s=math.inf, step_s=math.inf, **settings):
         self.now, self._step = 0, 0
-        monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.patience = stalls.Patience(load_recipe(**settings), start_s, step_s)
+        monkeypatch.setattr(patience, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.patience = patience.Patience(load_recipe(**settings), start_s, step_s)
 
     def lasts(self, seconds=5 * HOUR):
         """How many of these seconds go by with no complaint."""
@@ -90,29 +89,29 @@ def test_the_last_evaluation_may_take_hours_while_the_trainer_says_so(monkeypatc
 
 
 TRAINER = """
-import logging, os, pathlib, signal, sys, time, types
-from lorakit import stalls, notes
+import os, pathlib, signal, sys, time, types
+from lorakit import events, stacks
 from lorakit.train.script import _wait_for
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)
 
-notes.write_to_log()
-stalls.offer_stack("0")
+events.send_to_launcher()
+stacks.offer_stack("0")
 pathlib.Path(sys.argv[1]).write_text('{"step": 1}\\n')
-logging.getLogger("lorakit").info(notes.SYNC_ENABLED)
+events.tell("training", "Training.")
 """
 
 
 def run_of(tmp_path, monkeypatch, ending, steps):
-    monkeypatch.setattr(stalls, "GRACE_S", 2)
+    monkeypatch.setattr(patience, "GRACE_S", 2)
     command = [sys.executable, "-c", TRAINER + ending, str(tmp_path / "metrics.jsonl")]
-    patience, said = stalls.Patience(load_recipe(steps=steps, step_timeout_s=0.5)), []
+    clock, said = patience.Patience(load_recipe(steps=steps, step_timeout_s=0.5)), []
     with Processes(tmp_path / "logs") as processes:
         processes.start(Service("proxy", "proxy", ["sleep", "600"]))
         processes.start(Service("trainer", "trainer", command))
-        return list(LocalRun(tmp_path, processes, said.append, patience=patience)), said
+        return list(LocalRun(tmp_path, processes, said.append, patience=clock)), said
 
 
 @pytest.mark.slow

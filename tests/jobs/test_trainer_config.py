@@ -17,7 +17,8 @@ from lorakit.local import toy
 from lorakit.presets import PRESETS
 from lorakit.task.evaluate import load_policy
 from lorakit.train.compat import patch_trl
-from lorakit.train.script import grpo_config, lora_config
+from lorakit.train.config import grpo_config
+from lorakit.train.trainer import lora_config
 
 ON_JOBS = [name for name in PRESETS if PRESETS[name].get("backend") == "jobs"]
 

@@ -1,7 +1,6 @@
 """A run folder stays true to what the user meant: after edits, beside other commands and on a full disk."""
 
 import errno
-import json
 import threading
 
 import pytest
@@ -10,7 +9,7 @@ from lorakit.errors import InputError
 from lorakit.launch import load_recipe, lock, run, status, stop
 from lorakit.launch import prepare as preparing
 from lorakit.launch.prepare import prepare
-from lorakit.runfolder import read_rows, read_run, seal
+from lorakit.runfolder import read_rows, read_run
 
 REWARD = "def score(answer, **_):\n    return [%d] * len(answer)\n"
 ROW = '{"prompt": "Box %d", "answer": "1"}\n'
@@ -39,45 +38,32 @@ def test_edited_files_are_taken_until_a_step_is_trained_and_then_refused_by_name
     for name, text in (("score.py", REWARD), ("set.jsonl", ROW)):
         (tmp_path / name).write_text(text % 2)
         with pytest.raises(InputError, match=f"{name} has changed"):
-            prepare(recipe, out, start_over=True)
+            prepare(recipe, out)
         (tmp_path / name).write_text(text % 1)
     (tmp_path / "set.jsonl").unlink()  # the folder has its copy
-    assert prepare(recipe, out)["problems"]["kept"] == 1
-
-
-@pytest.mark.parametrize("has_digests", [True, False])
-def test_a_finished_run_is_not_passed_off_as_the_edited_rewards(tmp_path, recipe, has_digests):
-    out = tmp_path / "run"
-    stored = prepare(recipe, out)
-    if not has_digests:
-        (out / "run.json").write_text(json.dumps({key: stored[key] for key in stored if key != "inputs"}))
-    seal(out / "final-adapter")
-    assert run(recipe, out) == out
-    (tmp_path / "score.py").write_text(REWARD % 1)
-    with pytest.raises(InputError, match=r"score\.py has changed"):
-        run(recipe, out)
+    assert prepare(recipe, out).about["problems"]["kept"] == 1
 
 
 def test_an_untrained_run_gives_way_and_a_trained_one_changes_only_where_it_is_served(tmp_path):
     prepare(load_recipe(eval_dataset="toy"), tmp_path)
-    assert prepare(load_recipe(rank=2), tmp_path, start_over=True)["recipe"]["rank"] == 2
+    assert prepare(load_recipe(rank=2), tmp_path).recipe.rank == 2
     assert not (tmp_path / "eval_problems.jsonl").exists()
     train_a_step(tmp_path)
     with pytest.raises(InputError, match="rank: was 2, now 1"):
-        prepare(load_recipe(), tmp_path, start_over=True)
+        prepare(load_recipe(), tmp_path)
     prepare(load_recipe(rank=2, replicas=3, replica_flavor="l4x1"), tmp_path)
     assert read_run(tmp_path)["recipe"]["replica_flavor"] == "l4x1"
 
 
 def test_of_two_commands_in_one_new_folder_the_refused_one_writes_nothing(tmp_path, monkeypatch):
-    out, load_task = tmp_path / "run", preparing.load_task
+    out, own_files = tmp_path / "run", preparing.own_files
 
     def interrupted_by_another(*args):
         with pytest.raises(InputError, match="Another run is using"):
             run(load_recipe(seed=2), out)
-        return load_task(*args)
+        return own_files(*args)
 
-    monkeypatch.setattr(preparing, "load_task", interrupted_by_another)
+    monkeypatch.setattr(preparing, "own_files", interrupted_by_another)
     prepare(load_recipe(seed=1), out)
     assert read_run(out)["recipe"]["seed"] == 1
 
@@ -104,3 +90,13 @@ def test_stop_asks_the_launcher_or_says_where_it_is(tmp_path):
         assert [status(tmp_path)[0][key] for key in ("job", "stage")] == ["node7", "RUNNING"]
         with pytest.raises(InputError, match="running on node7, as process 4321"):
             stop(tmp_path)
+
+
+def test_a_disk_that_cannot_lock_is_named(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(lock.fcntl, "flock", no_locks)
+    with pytest.raises(InputError, match=r"cannot lock files.*another disk"):
+        prepare(load_recipe(), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -8,7 +8,7 @@ from lorakit.errors import InputError
 from lorakit.launch import load_recipe
 from lorakit.launch.prepare import prepare
 from lorakit.recipe import Recipe, changed
-from lorakit.runfolder import is_finished, read_run, seal
+from lorakit.runfolder import RunFolder, read_run, seal
 from support import ROOT
 
 STORED = ROOT / "tests/stored/format-1-whole"
@@ -20,9 +20,9 @@ def test_a_finished_run_of_format_1_takes_more_steps_and_never_fewer(tmp_path):
     with pytest.raises(InputError, match="has trained 4 steps"):
         prepare(changed(recipe, {"steps": 3}), out)
     prepare(changed(recipe, {"steps": 9}), out)
-    assert not is_finished(out)
+    assert not RunFolder(out).is_finished
     prepare(recipe, out)
-    assert is_finished(out)
+    assert RunFolder(out).is_finished
     shutil.rmtree(out / "checkpoint-4")
     with pytest.raises(InputError, match=r"has lost checkpoint-4.*init_adapter"):
         prepare(changed(recipe, {"steps": 9}), out)

@@ -13,11 +13,10 @@ from lorakit import runfolder
 from lorakit.errors import InputError
 from lorakit.launch import load_recipe
 from lorakit.launch.init_adapter import adapter_files
-from lorakit.launch.prepare import prepare
+from lorakit.launch.prepare import begin_attempt, prepare
 from lorakit.local import toy
 from lorakit.recipe import changed
-from lorakit.task.card import ADAPTER_FILES, seal_adapter
-from lorakit.task.evaluator import snapshot_folder
+from support import pretend
 
 
 def adapted(**options):
@@ -66,11 +65,11 @@ def test_hidden_files_and_folders_are_no_change_to_the_data(tmp_path):
     folder.mkdir(parents=True)
     pd.DataFrame({"prompt": ["Box 1."], "answer": "1"}).to_parquet(folder / "train.parquet")
     recipe = load_recipe(dataset=folder)
-    run = prepare(recipe, out)
+    run = prepare(recipe, out).about
     runfolder.append_rows(out / "metrics.jsonl", [{"step": 1}])
     for name in (".DS_Store", ".ipynb_checkpoints/notes-checkpoint.md"):
         runfolder.write_text(folder / name, "x")
-    assert prepare(recipe, out) == run
+    assert prepare(recipe, out).about == run
 
     as_release_0_2_had_it = hashlib.sha256(b"x" + (folder / "train.parquet").read_bytes()).hexdigest()
     for digest in (as_release_0_2_had_it, run["inputs"]["dataset"]):
@@ -83,30 +82,28 @@ def test_hidden_files_and_folders_are_no_change_to_the_data(tmp_path):
 
 
 def test_asking_for_the_earlier_steps_again_leaves_nothing_of_the_abandoned_ones(tmp_path):
-    def train(steps, reward):
-        runfolder.append_rows(tmp_path / "metrics.jsonl", [{"step": step} for step in steps])
-        runfolder.append_rows(tmp_path / "rollouts.jsonl", [{"step": step} for step in steps])
-        last, snapshot = steps[-1], snapshot_folder(tmp_path, steps[-1], 1)
-        row = {"step": last, "reward": reward, "reward_se": 0, "samples": 1, "pass@1": reward, "problems": 1}
-        runfolder.append_rows(tmp_path / "eval.jsonl", [row | {"temperature": 1, "length": 1, "cut_off": 0}])
-        runfolder.append_rows(tmp_path / "eval_rollouts.jsonl", [{"step": last}])
-        for name in ADAPTER_FILES:
-            runfolder.write_text(snapshot / name, f"step {last}")
-        runfolder.seal(snapshot)
-        seal_adapter(snapshot, tmp_path / "best-adapter", last)
-
     def results():
         return {file: file.read_bytes() for file in [*tmp_path.glob("*.jsonl"), *tmp_path.glob("*-adapter/*")]}
 
-    recipe = load_recipe(steps=8, eval_dataset="toy")
-    prepare(recipe, tmp_path)
-    train(range(1, 9), 0.2)
-    runfolder.seal(tmp_path / "checkpoint-8")
-    seal_adapter(tmp_path / "best-adapter", tmp_path / "final-adapter", 8)
+    def killed_at_step_30(step):
+        if step == 30:
+            raise pretend.Killed
+        return True
+
+    recipe = load_recipe(steps=8)
+    run = prepare(recipe, tmp_path)
+    pretend.train(run)
     at_the_end = results()
 
-    prepare(changed(recipe, {"steps": 400}), tmp_path)
-    train(range(9, 31), 0.9)
-    assert results() != at_the_end and not runfolder.is_finished(tmp_path)
+    begin_attempt(prepare(changed(recipe, {"steps": 400}), tmp_path), print)
+    with pytest.raises(pretend.Killed):
+        pretend.train(run, killed_at_step_30)
+    assert results() != at_the_end and not run.is_finished
     prepare(recipe, tmp_path)
-    assert results() == at_the_end and runfolder.is_finished(tmp_path)
+    assert results() == at_the_end and run.is_finished and not (tmp_path / "ended-at-8").exists()
+
+
+def test_a_rewind_drops_later_and_half_written_rollouts(tmp_path):
+    (tmp_path / "rollouts.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"ste\n{"step": 3}\n{"step"')
+    runfolder.RunFolder(tmp_path).rewind(2)
+    assert (tmp_path / "rollouts.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n'

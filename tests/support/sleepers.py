@@ -4,13 +4,12 @@
 """
 
 import json
-import logging
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from lorakit import notes, runfolder
+from lorakit import events, runfolder
 
 LAUNCHER = (sys.executable, "-P", __file__)
 ASLEEP = ("local.engine", "train.script")
@@ -23,8 +22,8 @@ def module(name):
 
 def log_one_step(records):
     (records / runfolder.METRICS).write_text(json.dumps({"step": 1}) + "\n")
-    notes.write_to_log()
-    logging.getLogger(notes.PACKAGE).info(notes.SYNC_ENABLED)
+    events.send_to_launcher()
+    events.tell("training", "Training.")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from lorakit.launch.jobs.cost import PRICES
 from lorakit.launch.processes import free_ports
+from lorakit.runfolder import RunFolder
 
 from .stand_in_job import ENDED, Job
 from .stand_in_kernel import kernel_routes
@@ -82,6 +83,10 @@ class StandInHub:
 
     def bucket_folder(self, bucket="tester/lorasync"):
         return self.folder / "buckets" / bucket
+
+    def run_folder(self, out):
+        """Where the bucket has the run of this local folder."""
+        return self.bucket_folder() / "runs" / RunFolder(out).id
 
     async def _start(self):
         app = web.Application(middlewares=[self._guard], client_max_size=1 << 30)

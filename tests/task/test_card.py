@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 
 from lorakit.launch import load_recipe
 from lorakit.launch.prepare import prepare
-from lorakit.launch.task import Task, try_in_this_process
+from lorakit.launch.scoring import try_in_this_process
+from lorakit.launch.task import load_task
 from lorakit.local import toy
 from lorakit.local.toy.calculator import multiply
 from lorakit.runfolder import read_rows, write_json
 from lorakit.task.card import model_card
-from lorakit.task.reward import BoxedReward
 
 
 def blocks(card, language):
@@ -38,9 +38,9 @@ def random_adapter(recipe, folder):
 
 def run_example(recipe, question, folder):
     """What the card's code leaves behind, and the reply that `lorasync eval` gets."""
-    prepare(recipe, folder / "run", say=str)
+    run = prepare(recipe, folder / "run", say=str)
     adapter = random_adapter(recipe, folder / "adapter")
-    (code,) = blocks(model_card(folder / "run", 1), "python")
+    (code,) = blocks(model_card(run, 1), "python")
     for placeholder, value in {
         "BASE_MODEL": recipe.model_source,
         "THIS_ADAPTER": adapter,
@@ -49,7 +49,8 @@ def run_example(recipe, question, folder):
         code = code.replace(placeholder, str(value))
     names = {"TOOLS": [multiply]}
     exec(code, names)
-    task = Task(read_rows(folder / "run/eval_problems.jsonl")[:1], 0, BoxedReward(recipe.max_tokens))
+    task = load_task(recipe.held_out, str)
+    task = task._replace(problems=task.problems[:1])
     ((tried,),) = try_in_this_process(recipe.held_out, task, recipe.model_source, adapter, 1)
     return names, tried
 
@@ -61,9 +62,10 @@ def test_the_example_writes_the_reply_that_the_evaluation_scores(tmp_path, capsy
     template.write_text("{{ opening }}" + template.read_text())
     defaults = json.loads((model / "generation_config.json").read_text())
     write_json(model / "generation_config.json", defaults | {"do_sample": True, "top_k": 2, "repetition_penalty": 2.0})
-    (tmp_path / "set.csv").write_text("prompt,answer\nWhat is 123+456,579\n")
+    (tmp_path / "set.csv").write_text("prompt,answer\nWhat is 1+4,5\n")
+    (tmp_path / "held_out.csv").write_text("prompt,answer\nWhat is 123+456,579\n")
     settings = {"system_prompt": "Add.", "prompt_suffix": "?", "trl.chat_template_kwargs": {"opening": "1"}}
-    sets = {"dataset": tmp_path / "set.csv", "eval_dataset": tmp_path / "set.csv"}
+    sets = {"dataset": tmp_path / "set.csv", "eval_dataset": tmp_path / "held_out.csv"}
     recipe = load_recipe(model=model, max_tokens=40, context=200, **sets, **settings, **sampling)
     names, tried = run_example(recipe, "What is 123+456", tmp_path)
     assert capsys.readouterr().out.strip()
@@ -84,29 +86,29 @@ def test_the_example_calls_the_tools(tmp_path):
     assert f"tool: {result['content']}" in tried.completion and tried.completion.endswith(last["content"])
 
 
-def test_the_example_has_the_form_that_the_data_gives_its_prompts_but_no_problem(tmp_path):
-    system = {"role": "system", "content": "Box it."}
+def test_the_example_has_the_form_that_the_data_gives_its_prompts_but_none_of_its_words(tmp_path):
+    system = {"role": "system", "content": "secret: box it."}
     chats = [
         [system, *({"role": role, "content": f"secret {n}"} for role in ("user", "assistant", "user"))] for n in "12"
     ]
     sets = {"chats": [{"prompt": chat, "answer": 1} for chat in chats], "bare": [{"problem": "secret", "answer": 1}]}
-    for name, expected in {"chats": repr(system), "bare": r"QUESTION\n\nWork it out"}.items():
+    for name, expected in {"chats": "other messages before the question", "bare": r"QUESTION\n\nWork it out"}.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(sets[name]))
-        prepare(load_recipe(dataset=tmp_path / f"{name}.json"), tmp_path / name)
-        card = model_card(tmp_path / name, 1)
+        card = model_card(prepare(load_recipe(dataset=tmp_path / f"{name}.json"), tmp_path / name), 1)
         assert expected in card and "secret" not in card
 
 
 @pytest.mark.parametrize("name", ["a`<img src=x>`", "`` <b>x", "a\n\n<script>\n```\n# [x](y)", "<i>'\"*x*"])
 def test_names_and_settings_stay_text(tmp_path, name):
-    run = prepare(load_recipe(eval_dataset="toy"), tmp_path)
+    folder = prepare(load_recipe(eval_dataset="toy"), tmp_path)
+    run = folder.about
     run["recipe"] |= dict.fromkeys(["model", "dataset", "eval_dataset", "system_prompt", "prompt_suffix"], name)
     run["recipe"] |= dict.fromkeys(["reward", "tools", "environment"], f"/my/{name.replace(chr(10), ' ')}.py:f")
     run["recipe"]["trl"] = {name: 1, "chat_template_kwargs": {name: name}}
     write_json(tmp_path / "run.json", run)
     row = {"step": 1, "reward": 1, "reward_se": 0, "samples": 1, "pass@1": 1, "problems": 1, "temperature": 1}
     (tmp_path / "eval.jsonl").write_text(json.dumps(row | {"length": 1, "cut_off": 0}) + "\n")
-    card = ModelCard(model_card(tmp_path, 1))
+    card = ModelCard(model_card(folder, 1))
     tokens = MarkdownIt().parse(card.text)
     inline = [child for token in tokens for child in token.children or []]
     assert {token.type for token in inline} <= {"text", "code_inline", "softbreak"}
@@ -114,3 +116,13 @@ def test_names_and_settings_stay_text(tmp_path, name):
     assert "html_block" not in {token.type for token in tokens} and card.data.base_model == name
     compile(*blocks(card.text, "python"), "card", "exec")
     assert tomllib.loads(*blocks(card.text, "toml"))["trl"] == run["recipe"]["trl"]
+
+
+def test_no_private_key_is_shown_and_no_score_that_is_mostly_missing(tmp_path):
+    run = prepare(load_recipe(eval_dataset="toy"), tmp_path)
+    private = {"engine": "vllm", "vllm_args": ["--api-key", "secret"], "replica_urls": ["http://secret"]}
+    run.update(recipe=run.about["recipe"] | private | {"namespace": "secret"}, model_revision="abc123")
+    (tmp_path / "eval.jsonl").write_text(json.dumps({"step": 1, "reward": 1, "unscored": 15 / 16}) + "\n")
+    card = model_card(run, 1)
+    assert "secret" not in card and 'revision="abc123"' in card
+    assert "left 94% of its replies unscored" in card and "Measured" not in card

@@ -79,7 +79,9 @@ def is_there(bucket: Bucket, run_id: str) -> bool:
 
 def runs_named(bucket: Bucket, name: str | Path) -> set[str]:
     """The ids in the bucket that go by this name."""
-    return {run_id for run_id in bucket.folders("runs") if names.is_named(run_id, name)}
+    paths = bucket.starting_with(run_path(names.stem_of(name)))
+    ids = {path.split("/")[1] for path in paths}
+    return {run_id for run_id in ids if names.is_named(run_id, name)}
 
 
 def _inputs(run: RunFolder) -> dict[str, Path]:

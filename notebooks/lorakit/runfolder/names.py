@@ -59,12 +59,16 @@ def label_of(folder: str | Path) -> str:
     return f"{safe[:_LONGEST_STEM]}-{digest}"
 
 
+def stem_of(folder: str | Path) -> str:
+    """How the id of a run that began in this folder starts."""
+    return label_of(folder)[:_LONGEST_STEM]
+
+
 def new_id(folder: Path) -> str:
     """Such as `seed0-3fa9c1`: people recognise the first part, and the second tells namesakes apart."""
-    return f"{label_of(folder)[:_LONGEST_STEM]}-{secrets.token_hex(3)}"
+    return f"{stem_of(folder)}-{secrets.token_hex(3)}"
 
 
 def is_named(run_id: str, name: str | Path) -> bool:
     """Whether `name` is this id, or the name of the folder that its run began in."""
-    label = label_of(name)
-    return run_id == label or _ID_SUFFIX.sub("", run_id) == label[:_LONGEST_STEM]
+    return run_id == label_of(name) or _ID_SUFFIX.sub("", run_id) == stem_of(name)

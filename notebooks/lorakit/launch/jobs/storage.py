@@ -42,16 +42,20 @@ class Bucket:
             raise
         return {file.path: file.size for file in found}
 
-    def files(self, folder: str) -> list[str]:
-        """Relative to the folder. The API matches prefixes as raw text, so `run1` would also list `run10`."""
-        tree = self._hub.retried(lambda: list(self._api.list_bucket_tree(self.id, folder, recursive=True)))
-        paths = [entry.path for entry in tree if entry.type == "file"]
-        return [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
+    def starting_with(self, prefix: str) -> list[str]:
+        """The paths of files. The API matches a prefix as raw text, so `run1` also finds `run10`."""
+        try:
+            tree = self._hub.retried(lambda: list(self._api.list_bucket_tree(self.id, prefix, recursive=True)))
+        except HubError as error:
+            if error.status == 404:  # no bucket yet
+                return []
+            raise
+        return [entry.path for entry in tree if entry.type == "file"]
 
-    def folders(self, parent: str) -> list[str]:
-        """The names of the folders directly under this one."""
-        tree = self._hub.retried(lambda: list(self._api.list_bucket_tree(self.id, f"{parent}/", recursive=False)))
-        return [entry.path.rstrip("/").rpartition("/")[2] for entry in tree if entry.type == "directory"]
+    def files(self, folder: str) -> list[str]:
+        """Relative to the folder."""
+        paths = self.starting_with(folder)
+        return [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
 
     def upload(self, files: Mapping[str, Path | bytes]) -> None:
         add: list[Any] = [(content, path) for path, content in files.items()]

@@ -1,0 +1,1 @@
+from lorasync.task.reward import is_correct as is_right
