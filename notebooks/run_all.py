@@ -1,6 +1,7 @@
 """Runs the notebooks in order. Keeps their outputs in place, and figures in figures/.
 
 `run_all.py 03 05` runs only those. It fails if a notebook's text does not hold.
+It never starts paid Jobs, and leaves a notebook alone if you save it meanwhile.
 """
 
 import shutil
@@ -74,10 +75,18 @@ def broken_claims(notebook: Any) -> list[str]:
 
 def refresh(path: Path) -> list[str]:
     """Run one notebook in place. Returns its claims that did not hold."""
+    as_it_was = path.read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
-        notebook = tidy(execute(path, Path(folder, path.name), OUT_DIR=str(out)))
-        nbformat.write(notebook, path)
+        parameters: dict[str, Any] = {"OUT_DIR": str(out)}
+        if "LIVE" in papermill.inspect_notebook(path):
+            parameters["LIVE"] = False
+        notebook = tidy(execute(path, Path(folder, path.name), **parameters))
+        if path.read_bytes() != as_it_was:
+            return ["It was edited while it ran. Your edit stays, without new outputs."]
+        staged = path.with_name(f".{path.name}.tmp")
+        nbformat.write(notebook, staged)
+        staged.replace(path)
         for figure in out.glob("*.png"):
             name = f"{path.name[:2]}_{figure.name}"
             shutil.copyfile(figure, HERE.parent / "figures" / name)

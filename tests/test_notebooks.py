@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from statistics import mean
@@ -21,6 +22,7 @@ from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execut
 WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08", "12")
 HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
 SHORTER = {"10_fresh_rollouts": {"STEPS": 12}}  # where no claim needs the whole run
+LAST_RELEASE = "1c6caf0"
 long = pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="set LORASYNC_LONG_TESTS=1")
 
 
@@ -168,15 +170,34 @@ def test_an_input_error_is_one_sentence(name, old, new, words, tmp_path):
 
 @long
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["00_quickstart", "05_proxy_routing", "08_your_own_project"])
-def test_a_notebook_of_release_0_2_runs_unchanged(name, tmp_path):
-    """In that checkout's layout, with its course.py, starter/ and data/, but with today's packages."""
-    release = subprocess.run(["git", "archive", "32ed3a9", "notebooks", "data"], cwd=ROOT, capture_output=True)
-    assert release.returncode == 0, release.stderr
-    subprocess.run(["tar", "-x"], input=release.stdout, cwd=tmp_path, check=True)
-    code, output = papermill(f"{name}.ipynb", tmp_path / "notebooks")
+@pytest.mark.parametrize("number", range(13))
+def test_a_notebook_of_the_last_release_runs_unchanged(number, tmp_path):
+    """With today's packages, which find starter/, by_hand/ and data/ in today's checkout."""
+    (name,) = (name for name in NOTEBOOKS if int(name[:2]) == number)
+    released = subprocess.check_output(["git", "show", f"{LAST_RELEASE}:notebooks/{name}.ipynb"], cwd=ROOT)
+    notebook = nbformat.reads(released.decode(), 4)
+    place = next(n for n, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", []))
+    notebook.cells.insert(place + 1, nbformat.v4.new_code_cell("OUT_DIR = 'out'"))  # as papermill's -p does
+    nbformat.write(notebook, tmp_path / "released.ipynb")
+    code, output = papermill("released.ipynb", tmp_path, claims=False)
     assert code == 0, output
-    assert broken_claims(nbformat.read(tmp_path / "notebooks/done.ipynb", 4).cells) == []
+    assert broken_claims(nbformat.read(tmp_path / "done.ipynb", 4).cells) == []
+
+
+@pytest.mark.slow
+def test_make_run_pays_for_nothing_and_keeps_an_edit_that_is_saved_meanwhile(tmp_path):
+    refresh, path = runpy.run_path(FOLDER / "run_all.py")["refresh"], tmp_path / "99_mine.ipynb"
+
+    def write(source):
+        parameters = nbformat.v4.new_code_cell("OUT_DIR = ''\nLIVE = True", metadata={"tags": ["parameters"]})
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python", "language": "python"}}
+        cells = [parameters, nbformat.v4.new_code_cell(source)]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
+
+    write("print(LIVE)")
+    assert refresh(path) == [] and nbformat.read(path, 4).cells[-1].outputs[0].text == "False\n"
+    write(f"import pathlib; pathlib.Path({str(path)!r}).write_text('my edit')")
+    assert "edited while it ran" in refresh(path)[0] and path.read_text() == "my edit"
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -211,9 +211,7 @@ def test_a_trainer_killed_outright_with_the_laptop_shut(hub, launch):
     assert "the trainer has ended (ERROR)" in watchdog_log(hub)
 
 
-def test_a_trainer_that_fails_keeps_its_log_and_stops_its_replicas_without_the_watchdog_or_the_mount(
-    hub, launch, tmp_path
-):
+def test_a_failed_trainer_keeps_its_log_and_stops_its_replicas_with_no_watchdog_or_mount(hub, launch, tmp_path):
     hub.idle.remove("trainer")
     assert launch("--yes", "--detach").finish() == 0
     hub.job("watchdog").kill()

@@ -10,9 +10,9 @@ from ..errors import InputError, Stopped
 from ..recipe import Recipe
 from ..runfolder import RunFolder
 from ..runfolder.names import is_named
+from ..task.lengths import Say
 from . import local, lock, resume
 from .jobs.specs import KIT_LABEL, RUN_LABEL
-from .task import Say
 
 Yes = bool | Callable[[str], bool]
 

@@ -13,9 +13,10 @@ from ..errors import InputError, RunError, Stopped, printable
 from ..recipe import Recipe, is_a_run, parse_setting, resolve
 from . import api, planning
 from .arguments import parser
+from .eval_command import evaluate_run, recipe_of
+from .filter_command import filter_problems
 from .local import progress_line
-from .scoring import evaluate_run, filter_problems, recipe_of
-from .trying import try_recipe
+from .try_command import try_recipe
 
 
 def main(argv: list[str]) -> int:

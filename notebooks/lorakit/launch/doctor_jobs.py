@@ -14,6 +14,7 @@ from huggingface_hub import JobInfo
 
 from ..errors import InputError, RunError
 from ..recipe import Recipe
+from ..task.lengths import Say
 from ..vllm_flags import flags
 from . import home
 from .jobs import probe, shipping
@@ -24,7 +25,6 @@ from .jobs.storage import Bucket
 from .jobs.watchdog import ENDED, LAUNCH_LABEL
 from .on_jobs import Confirm, cautions, not_rehearsed
 from .prepare import prepare
-from .task import Say
 
 TIMEOUT_S = 600
 REHEARSAL_TIMEOUT_S = 1800  # pulling the vLLM image may count toward it

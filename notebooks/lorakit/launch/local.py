@@ -22,6 +22,7 @@ from ..errors import InputError, RunError
 from ..recipe import Recipe
 from ..runfolder import RunFolder
 from ..stacks import stacks
+from ..task.lengths import Say
 from . import lock, resume
 from .fleet import LocalReplicas, find_vllm
 from .memory import check_room
@@ -29,7 +30,6 @@ from .patience import Patience
 from .prepare import begin_attempt, carry_out
 from .processes import Processes, Tail, free_ports
 from .services import TOKEN_ENV, Folders, Vllm, local_plan
-from .task import Say
 
 POLL_S = 0.1
 FULL_DISK_BYTES = 1 << 20

@@ -18,6 +18,7 @@ from .. import runfolder
 from ..errors import InputError, RunError
 from ..keys import Is, Recipe, keys_that
 from ..runfolder import RunFolder
+from ..task.lengths import Say
 from . import home, lock, resume
 from .jobs import shipping, watchdog
 from .jobs.cost import PRICES, Cost, estimate, slowest_rollout_s
@@ -29,7 +30,6 @@ from .jobs.watchdog import ENDED, LAUNCH_LABEL
 from .prepare import carry_out
 from .processes import handled
 from .resume import Next
-from .task import Say
 
 Confirm = Callable[[str], bool]
 _SAFETY = 2  # a rollout may take twice its modelled time

@@ -12,6 +12,7 @@ from .. import runfolder
 from ..errors import InputError
 from ..recipe import Recipe
 from . import beside
+from .loading import import_root, installed_name
 
 MOST_BYTES = 20_000_000
 MOST_FILES = 1_000
@@ -32,9 +33,9 @@ def own_files(recipe: Recipe) -> OwnFiles:
     size = 0
     for label in recipe.own_code:
         main = recipe.code_file(label)
-        if is_installed(main):
+        if installed_name(main):  # it is imported from its package, wherever the run is
             continue
-        root = root_of(main)
+        root = import_root(main)
         if root not in homes:
             homes.append(root)
         home = Path(runfolder.CODE, str(homes.index(root)))
@@ -54,19 +55,6 @@ def own_files(recipe: Recipe) -> OwnFiles:
     return OwnFiles(files, mains)
 
 
-def is_installed(file: Path) -> bool:
-    """Such code is imported from its package, wherever the run is, and never copied."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-
-
-def root_of(main: Path) -> Path:
-    """The folder that the file's imports start from: its own, or the one above its package."""
-    folder = main.parent
-    while (folder / "__init__.py").exists() and folder != folder.parent:
-        folder = folder.parent
-    return folder
-
-
 def imported_by(file: Path) -> set[str]:
     """The top-level names of what a file imports, without the standard library and this project."""
     names = set()
@@ -80,7 +68,7 @@ def imported_by(file: Path) -> set[str]:
 
 def modules_of(main: Path) -> list[Path]:
     """The file, its package if it has one, and what those import from beside them, however indirectly."""
-    root, found = root_of(main), [main]
+    root, found = import_root(main), [main]
 
     def add(place: Path) -> None:
         found.extend(file for file in _visible(place, root) if file.suffix == ".py" and file not in found)
@@ -102,7 +90,7 @@ def _is_a_package(place: Path) -> bool:
 
 
 def _with_neighbours(main: Path) -> Iterator[Path]:
-    root, modules = root_of(main), modules_of(main)
+    root, modules = import_root(main), modules_of(main)
     yield from modules
     homes = {glob.escape(str(folder)) for folder in (root, *(module.parent for module in modules))}
     for pattern in beside.patterns(modules):
