@@ -1,25 +1,24 @@
-"""Whole runs that go wrong, or go on after an old release. Most share one replica, to save its start-up."""
+"""Whole runs that go wrong, and go on. Most share one replica, to save its start-up."""
 
 import asyncio
 import json
 import shutil
 import signal
+from statistics import fmean
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from lorakit.analysis import write_report
 from lorakit.errors import RunError
-from lorakit.launch import evaluate_run, load_recipe, run, services, status
+from lorakit.launch import load_recipe, run, status
 from lorakit.local import toy
-from lorakit.recipe import Recipe, changed
-from lorakit.runfolder import is_complete, read_rows, read_run
+from lorakit.runfolder import is_complete, read_rows
 from lorasync.proxy import Proxy, ProxyConfig
-from support import ROOT
 from support.adapters import random_adapter
 from support.commands import Command, run_arguments
+from support.recount import check_report
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +114,7 @@ def test_a_run_that_is_interrupted_in_its_last_evaluation_is_finished_by_the_sam
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == [1, 2]
 
 
-def test_flat_rewards_a_slow_reward_and_a_failed_evaluation_are_warnings_and_any_stop_token_ends_a_reply(tmp_path):
+def test_a_run_with_flat_and_slow_rewards_says_so_and_fails_with_its_last_evaluation(tmp_path):
     model, out = shutil.copytree(toy.MODEL, tmp_path / "model"), tmp_path / "run"
     (comma,) = AutoTokenizer.from_pretrained(model).encode(",")
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [258, comma]}))
@@ -123,43 +122,16 @@ def test_flat_rewards_a_slow_reward_and_a_failed_evaluation_are_warnings_and_any
     (tmp_path / "held_out.jsonl").write_text('{"prompt": "What is 123+456?", "answer": "held out"}')
     own = {"model": model, "reward": f"{tmp_path}/mine.py:score", "eval_dataset": tmp_path / "held_out.jsonl"}
     said = []
-    run(load_recipe(**own, steps=9, replicas=1, context=256, **SMALL), out, say=said.append)
+    with pytest.raises(RunError, match=r"(?s)the last evaluation failed twice.*no key for this one"):
+        run(load_recipe(**own, steps=9, replicas=1, context=256, **SMALL), out, say=said.append)
 
     said = "\n".join(said)
-    assert "For 8 steps every group has had equal rewards" in said and "The mean reward is 0.1." in said
+    assert "Nothing was learned: in each of the 18 groups" in said and "The mean reward is 0.1." in said
     assert "mine.py:score has taken over 10 s on one group" in said
-    assert "The evaluation of step 9 failed" in said and "no key for this one" in said
-    assert is_complete(out / "final-adapter") and not read_rows(out / "eval.jsonl")
-    assert "has not been scored" in (out / "final-adapter/README.md").read_text()
+    assert is_complete(out / "checkpoint-9") and not (out / "final-adapter").exists()
     rollouts = read_rows(out / "rollouts.jsonl")
     assert rollouts and all("," not in row["completion"] and row["finish_reason"] == "stop" for row in rollouts)
     assert {row.get("completions/clipped_ratio", 0) for row in read_rows(out / "metrics.jsonl")} == {0}
-
-
-def test_a_whole_run_of_format_1_opens_resumes_and_trains_no_extra_step(tmp_path, small, wheel, monkeypatch):
-    """Its trainer is the wheel's `python -m lorasync.train.script`, as earlier releases named it."""
-    monkeypatch.setattr(services, "PACKAGE", "lorasync")
-    monkeypatch.setenv("PYTHONPATH", str(wheel.site))
-    out = shutil.copytree(ROOT / "tests/stored/format-1-whole", tmp_path / "run")
-    recipe, said = Recipe(**read_run(out)["recipe"]), []
-    run(recipe, out, say=said.append)
-    assert said == ["This run has already finished. To go on, raise steps."] and "4 steps" in write_report(out).text
-    scored = evaluate_run(out, "toy", adapters=["final-adapter"], eval_temperature=0)
-    assert scored[0]["problems"] == 256 and 0.3 < scored[0]["reward"] < 0.7
-
-    recipe, before = changed(recipe, small), read_rows(out / "metrics.jsonl")
-    weights = (out / "final-adapter/adapter_model.safetensors").read_bytes()
-    shutil.rmtree(out / "final-adapter")
-    run(recipe, out)
-    assert read_rows(out / "metrics.jsonl") == before
-    assert (out / "final-adapter/adapter_model.safetensors").read_bytes() == weights
-
-    for name in ("final-adapter", "checkpoint-4"):
-        shutil.rmtree(out / name)
-    run(recipe, out, say=said.append)
-    after = read_rows(out / "metrics.jsonl")
-    assert "Resuming from checkpoint-2." in said and is_complete(out / "final-adapter")
-    assert after[:2] == before[:2] and [row["step"] for row in after] == [1, 2, 3, 4]
 
 
 UNSCORABLE_IN_STRETCHES = """
@@ -177,8 +149,47 @@ def paced(tmp_path_factory, small):
     folder = tmp_path_factory.mktemp("paced")
     (folder / "mine.py").write_text(UNSCORABLE_IN_STRETCHES)
     settings = small | {"lookahead": 1, "token_budget": 512, "sync_every": 1, "max_staleness": 0}
-    settings["reward"] = f"{folder}/mine.py:score"
+    settings |= {"reward": f"{folder}/mine.py:score", "keep_rollouts": "all", "max_tokens": 34}  # some are cut off
     return run(load_recipe(steps=4, **settings), folder / "run"), settings
+
+
+def mean_of(values):
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def assert_that_each_step_reports_its_own_rollouts(out):
+    rollouts = read_rows(out / "rollouts.jsonl")
+    for metrics in read_rows(out / "metrics.jsonl"):
+        own = [row for row in rollouts if row["step"] == metrics["step"]]
+        lengths, rewards = [row["tokens"] for row in own], [row["reward"] for row in own]
+        recomputed = {
+            "reward": mean_of(rewards),
+            "rewards/score": mean_of(row["rewards"]["score"] for row in own),
+            "reward_std": mean_of(row["reward_std"] for row in own),
+            "count/rollouts": len(own),
+            "count/reward": len(own) - rewards.count(None),
+            "count/rewards/score": len(own) - rewards.count(None),
+            "completions/mean_length": fmean(lengths),
+            "completions/min_length": min(lengths),
+            "completions/max_length": max(lengths),
+            "completions/clipped_ratio": fmean(row["finish_reason"] == "length" for row in own),
+            "sample/trained_tokens_mean": fmean(lengths),
+            "batch/trained_tokens_per_step": sum(lengths),  # TRL's own count, taken where it computes the loss
+            "batch/samples_per_step": len(own),
+            "batch/equal_reward_frac": fmean(row["advantage"] == 0 for row in own),
+        }
+        assert {name: metrics[name] for name in recomputed} == pytest.approx(recomputed)
+        assert {name for name in metrics if name.startswith(("reward", "completions/", "count/"))} <= recomputed.keys()
+
+
+def test_the_metrics_and_the_report_say_what_the_trained_rollouts_give(paced):
+    out, _ = paced
+    rollouts = read_rows(out / "rollouts.jsonl")
+    assert {row["finish_reason"] for row in rollouts} == {"stop", "length"}
+    assert len({(row["step"], row["group"]) for row in rollouts}) > len({row["group"] for row in rollouts})
+    assert_that_each_step_reports_its_own_rollouts(out)
+    check_report(out)
 
 
 def test_a_paced_run_loses_its_worker_and_then_goes_on_with_its_optimiser(tmp_path, paced):
@@ -192,21 +203,25 @@ def test_a_paced_run_loses_its_worker_and_then_goes_on_with_its_optimiser(tmp_pa
         command.wait_until(lambda: "step    5/" in command.output)
         command.find("spawn_main").kill()
         assert command.finish() == 1
-    complaint = f"error: The rollout worker, which runs reward={settings['reward']}, was ended by signal 9"
-    assert complaint in command.output
+    assert "error: The rollout worker was ended by signal 9" in command.output
     assert weights.read_bytes() == earlier and is_complete(weights.parent) and status(out)[0]["stage"] == "STOPPED"
 
     run(load_recipe(steps=7, **settings), out)
     assert [row["step"] for row in read_rows(out / "metrics.jsonl")] == list(range(1, 8))
+    assert_that_each_step_reports_its_own_rollouts(out)
+    gaps = {row["step"]: row["first_step/gap"] for row in read_rows(out / "metrics.jsonl") if "first_step/gap" in row}
+    assert gaps.keys() == {1, 5} and max(gaps.values()) < 1e-4
     assert {int(state["step"]) for state in torch.load(out / "checkpoint-7/optimizer.pt")["state"].values()} == {7}
     assert weights.read_bytes() != earlier and status(out)[0]["stage"] == "COMPLETED"
 
 
 def test_a_run_starts_from_anothers_result_and_keeps_no_weights_that_are_not_finite(tmp_path, paced, small):
     finished, _ = paced
-    recipe = load_recipe(init_adapter=finished, learning_rate=1e30, sync_every=1, checkpoint_every=1, **small)
+    explosive = {"learning_rate": 1e9, "trl": {"weight_decay": 1e20}}
+    recipe = load_recipe(init_adapter=finished, sync_every=1, checkpoint_every=1, **small, **explosive)
     with pytest.raises(RunError, match=r"Step \d+ left the adapter with weights that are not finite"):
         run(recipe, tmp_path)
+    assert read_rows(tmp_path / "metrics.jsonl")[0]["first_step/gap"] < 1e-4
     first_served = load_file(tmp_path / ".vllm_lora/trl-policy-v1/adapter_model.safetensors")
     result = load_file(finished / "final-adapter/adapter_model.safetensors")
     assert all(torch.equal(first_served[name], tensor) for name, tensor in result.items())

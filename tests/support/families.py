@@ -30,14 +30,6 @@ GEMMA = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attenti
 FAMILIES = {
     "Qwen2.5": Family("qwen2", trl.qwen2_5_chat_template, QWEN_STOPS, CHATML, CALL),
     "Qwen3": Family("qwen3", trl.qwen3_chat_template, QWEN_STOPS, CHATML, CALL + THINK),
-    "Qwen3.5": Family(
-        "qwen3_5_text",
-        trl.qwen3_5_nothink_chat_template,
-        QWEN_STOPS,
-        CHATML,
-        CALL + THINK,
-        {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
-    ),
     "Llama 3.2": Family(
         "llama",
         trl.llama3_2_chat_template,
@@ -48,9 +40,6 @@ FAMILIES = {
         "gemma3_text", trl.gemma3_chat_template, ["<eos>", "<end_of_turn>"], ["<start_of_turn>"], [], GEMMA
     ),
     "Phi-3.5": Family("phi3", trl.phi3_5_chat_template, ["<|endoftext|>", "<|end|>"], ["<|user|>", "<|assistant|>"]),
-    "LFM2": Family(
-        "lfm2", trl.lfm2_chat_template, ["<|im_end|>"], CHATML, [], {"layer_types": ["conv", "full_attention"]}
-    ),
     "SmolLM2": Family("llama", SMOL, ["<|im_end|>"], CHATML, [], {"tie_word_embeddings": True}),
 }
 FAMILIES["Gemma 3 with vision"] = FAMILIES["Gemma 3"]._replace(model_type="gemma3")

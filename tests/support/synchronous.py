@@ -8,10 +8,9 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from lorakit.recipe import Recipe
-from lorakit.runfolder import PROBLEMS, read_rows, read_run
+from lorakit.runfolder import PROBLEMS, RunFolder, read_rows
 from lorakit.task.replies import load_tokenizer
-from lorakit.task.user_reward import reward_of
+from lorakit.task.reward import BoxedReward
 
 
 class Announce(TrainerCallback):
@@ -23,7 +22,7 @@ class Announce(TrainerCallback):
 
 
 out = Path(sys.argv[1])
-recipe = Recipe(**read_run(out)["recipe"])
+recipe = RunFolder(out).recipe
 batch = {"per_device_train_batch_size": recipe.micro_batch * recipe.accumulation, "num_generations": recipe.group_size}
 batch |= {"max_completion_length": recipe.max_tokens, "shuffle_dataset": False}  # the problems come in our order
 optimiser = recipe.model_dump(include={"learning_rate", "adam_beta2", "seed"}) | {"lr_scheduler_type": "constant"}
@@ -33,7 +32,7 @@ set_seed(recipe.seed)
 trainer = GRPOTrainer(
     model=recipe.model_source,
     args=GRPOConfig(str(out), **batch, **optimiser, **plain, **steps),
-    reward_funcs=reward_of(recipe, load_tokenizer(recipe.model_source)[1], out),
+    reward_funcs=BoxedReward(recipe.max_tokens, load_tokenizer(recipe.model_source)[1]),
     train_dataset=Dataset.from_list(read_rows(out / PROBLEMS)),
     peft_config=LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear"),
     callbacks=[Announce()],

@@ -1,23 +1,24 @@
-"""Each family of models is either trained rightly or refused before anything starts. The manual has the table."""
+"""The families that people train, with their real chat templates. tests/train/test_models.py has the architectures."""
 
 import functools
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from lorakit.errors import InputError
 from lorakit.launch import load_recipe
-from lorakit.launch.task import Task, load_task, try_in_this_process
+from lorakit.launch.scoring import try_in_this_process
+from lorakit.launch.task import CheckedProblems, load_task
 from lorakit.local.engine.core import Engine, EngineConfig, Request
 from lorakit.local.engine.sampling import Sampling
 from lorakit.task.chat import Turn
 from support import bare_trainer, one_process
 from support.families import FAMILIES, SMOL, save_model
 
-REFUSED = {"Qwen3.5": "linear_attention", "LFM2": "conv"}
-TRAINED = [name for name in FAMILIES if name not in REFUSED]
 CALL, COMPACT = '{"name": "multiply", "arguments": {"a": 2, "b": 3}}', '{"name":"multiply","arguments":{"a":2,"b":3}}'
 LLAMA = '{"name": "multiply", "parameters": {"a": 2, "b": 3}}'
 QWEN_CALLS = [
@@ -31,10 +32,11 @@ CALLS = {  # as the models really spell them
     "Llama 3.2": [f"{LLAMA}<|eot_id|>", f"<|python_tag|>{LLAMA}<|eot_id|>", f"<|python_tag|>{LLAMA}<|eom_id|>"],
 }
 REWARD = """
-seen = []
+import json, os
 
 def score(completions, completion_texts, **_):
-    seen[:] = zip(completions, completion_texts)
+    with open(os.environ["WHAT_THE_REWARD_SAW"], "w") as file:
+        json.dump([completions[0], completion_texts[0]], file)
     return list(range(len(completions)))
 """
 
@@ -46,9 +48,9 @@ def recipe_for(tmp_path_factory):
     (folder / "reward.py").write_text(REWARD)
     model = functools.cache(lambda name: save_model(FAMILIES[name], folder / name))
     task = {"dataset": folder / "problems.jsonl", "reward": f"{folder}/reward.py:score", "context": 2048}
-    with pytest.MonkeyPatch.context() as patch:  # trying the reward and the tool in a new process is tested elsewhere
-        found = {"tools": [], "prompts": [[{"role": "user", "content": "?"}]]}
-        patch.setattr("lorakit.launch.task.RewardTrial.of_own_files", lambda _: found)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lorakit.launch.model_check._measure", lambda *_: None)  # as these tests do themselves
+        patch.setenv("WHAT_THE_REWARD_SAW", str(folder / "seen.json"))
         yield lambda name, **settings: load_recipe(model=model(name), **task | {"group_size": 4} | settings)
 
 
@@ -57,7 +59,7 @@ def saying(loop, *replies):
     texts = iter(replies * loop.num_generations)
 
     def take_turn(prompt):
-        ids = loop.tokenizer.encode(next(texts), add_special_tokens=False)
+        ids = loop.task.chat.tokenizer.encode(next(texts), add_special_tokens=False)
         return Turn(prompt, ids, [-1.0] * len(ids))
 
     return take_turn
@@ -68,7 +70,7 @@ def trained_tokens(samples):
 
 
 @pytest.mark.parametrize("share_prompts", [False, True])
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_trainer_scores_every_sampled_token_as_the_engine_did(name, share_prompts, recipe_for, tmp_path):
     recipe = recipe_for(name, temperature=0.8, share_prompts=share_prompts, lookahead=1)
     trainer, loop = one_process.build(recipe, tmp_path / "run")
@@ -89,7 +91,7 @@ def test_the_trainer_scores_every_sampled_token_as_the_engine_did(name, share_pr
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_every_stop_token_ends_a_reply_in_the_engine_and_in_this_process(name, recipe_for):
     recipe = recipe_for(name, max_tokens=200, temperature=2)
     engine = Engine(EngineConfig(recipe.model))
@@ -101,13 +103,13 @@ def test_every_stop_token_ends_a_reply_in_the_engine_and_in_this_process(name, r
         hook.remove()
         assert (request.output, request.finish_reason) == ([stop], "stop")
 
-    task = Task([{"prompt": [{"role": "user", "content": "Hi"}]}], 0, lambda prompts, **_: [0] * len(prompts))
+    task = CheckedProblems([{"prompt": [{"role": "user", "content": "Hi"}]}], 0)
     (group,) = try_in_this_process(recipe, task, recipe.model, None, 8)
     assert any(one.finish_reason == "stop" for one in group)
     assert not [one for one in group for stop in FAMILIES[name].stops if stop in one.completion]
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_reward_sees_what_was_written(name, recipe_for, tmp_path):
     _, loop = one_process.build(recipe_for(name), tmp_path)
     thought, plain = "<think>\nSix?\n</think>\n\nSix.", f"So \\boxed{{6}}. <tool_call>{CALL}</tool_call> {LLAMA}"
@@ -115,8 +117,8 @@ def test_the_reward_sees_what_was_written(name, recipe_for, tmp_path):
     for text in (thought, plain, late_thought):
         for stop in FAMILIES[name].stops:
             samples = one_process.samples_of_a_group(loop, saying(loop, text + stop))
-            ((message,), written), *_ = loop._reward.reward._function.__globals__["seen"]
-            assert written == text and samples[0].metrics.origin.finish_reason == "stop"
+            (message,), written = json.loads(Path(os.environ["WHAT_THE_REWARD_SAW"]).read_text())
+            assert written == text and samples[0].metrics.row["finish_reason"] == "stop"
             if name == "Qwen3" and text == thought:
                 assert (message["reasoning_content"], message["content"]) == ("Six?", "Six.")
             elif name == "Qwen3" and text == late_thought:
@@ -132,7 +134,7 @@ def test_a_call_is_made_and_trained_on_however_it_is_spelt(name, recipe_for, tmp
     for call in CALLS[name]:
         samples = one_process.samples_of_a_group(loop, saying(loop, call, answer))
         assert [message["content"] for message in samples[0].completion[1:]] == ["6", "\\boxed{6}"], call
-        assert loop.tokenizer.decode(trained_tokens(samples)) == (call + answer) * 2
+        assert loop.task.chat.tokenizer.decode(trained_tokens(samples)) == (call + answer) * 2
         assert [sample.metrics["reward"] for sample in samples if sample.metrics] == [0, 1]  # once, however it forks
 
 
@@ -146,22 +148,10 @@ def test_a_call_that_could_not_be_sent_on_stays_text(arguments, recipe_for, tmp_
     assert samples[0].completion == [{"role": "assistant", "content": call}]
 
 
-@pytest.mark.parametrize("name", [name for name in TRAINED if name not in CALLS])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in CALLS])
 def test_a_family_with_no_form_for_calls_is_refused_tools(name, recipe_for):
     with pytest.raises(InputError, match="cannot call tools"):
         load_task(recipe_for(name, tools="toy-tools"))
-
-
-@pytest.mark.parametrize("engine", ["embedded", "vllm"])
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_family_whose_state_leaks_between_packed_samples_is_refused(name, engine, recipe_for):
-    recipe = recipe_for(name, engine=engine)
-    with pytest.raises(InputError, match=f"has {REFUSED[name]} layers"):
-        load_task(recipe)
-
-    model, ids = AutoModelForCausalLM.from_pretrained(recipe.model), torch.arange(16)[None]
-    packed = model(ids, position_ids=ids % 8, use_cache=False).logits[:, 8:]
-    assert (packed - model(ids[:, 8:]).logits).abs().max() > 0.01, "it no longer leaks, so it need not be refused"
 
 
 @pytest.mark.slow

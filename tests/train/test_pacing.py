@@ -9,7 +9,7 @@ import pytest
 
 from lorakit.launch import load_recipe
 from lorakit.train import pacing
-from lorakit.train.worker_process import Pace
+from lorakit.train.worker import Pace
 
 
 class Worker:

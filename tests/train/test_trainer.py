@@ -1,6 +1,5 @@
 """The parts that are added to TRL's trainer, each without a run."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -11,17 +10,18 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from trl.chat_template_utils import parse_response
 
+from lorakit.errors import RunError
 from lorakit.launch import load_recipe
 from lorakit.local import toy
-from lorakit.runfolder import checkpoints, read_rows
+from lorakit.runfolder import read_rows
 from lorakit.task.evaluate import load_policy, sample_tries
 from lorakit.task.layers import adaptable_layers
 from lorakit.task.replies import reply_text
 from lorakit.train import compat
 from lorakit.train.guards import NoSignal
-from lorakit.train.recording import Recorder
-from lorakit.train.samples import rewind_rollouts
-from lorakit.train.trainer import lora_config, not_adapted
+from lorakit.train.samples import Label, Origin, TrainedSamples
+from lorakit.train.targets import outside_text_model
+from lorakit.train.trainer import lora_config
 
 STOPS = (258, 257)
 TOKENIZER = compat.plain_responses(AutoTokenizer.from_pretrained(toy.MODEL), STOPS)
@@ -51,31 +51,39 @@ def test_only_the_text_model_is_adapted(tmp_path):
     for targets, count in (("all-linear", 7), ("q_proj", 1)):
         with torch.device("meta"):
             model = AutoModelForImageTextToText.from_config(config)
-            model = get_peft_model(model, lora_config(load_recipe(target_modules=targets), not_adapted(str(tmp_path))))
+            model = get_peft_model(model, lora_config(load_recipe(model=tmp_path, target_modules=targets)))
         adapted = [name for name, weight in model.named_parameters() if weight.requires_grad]
         assert len(adapted) == 2 * count and all(".language_model." in name for name in adapted)
-    assert len(adaptable_layers(str(tmp_path))) == 7 and not_adapted(str(toy.MODEL)) is None
+    assert len(adaptable_layers(str(tmp_path))) == 7 and outside_text_model(load_recipe()) is None
 
 
-def test_a_checkpoint_resumes_after_the_last_group_trained_and_only_the_newest_are_kept(tmp_path):
-    worker = SimpleNamespace(_loop_kwargs={"dataset_start_index": 100})
-    recorder = Recorder(tmp_path / "m", SimpleNamespace(rollout_worker=worker, _trained_groups={0, 2, 3, 4}), keep=2)
-    for step in (9, 10, 11):
-        state = tmp_path / f"checkpoint-{step}/rollout_state.json"
-        state.parent.mkdir()
-        state.write_text('{"prompt_index": 101, "model_version": 3}')  # TRL's: group 1 was dropped as stale
-        progress = SimpleNamespace(global_step=step, is_world_process_zero=True)
-        recorder.on_save(SimpleNamespace(output_dir=tmp_path), progress, None, model=torch.nn.Identity())
-    assert json.loads(state.read_text()) == {"prompt_index": 105, "model_version": 3}
-    assert [path.name for path in checkpoints(tmp_path)] == ["checkpoint-10", "checkpoint-11"]
-    assert not (tmp_path / "checkpoint-9").exists()
+def sample(group, tokens=5, forked=False):
+    row = {"group": group, "reward": 1.0, "rewards": {}, "reward_std": 0.0, "advantage": 0.0, "tokens": tokens}
+    label = Label(Origin(0, 1), None if forked else row | {"finish_reason": "stop"})
+    return {"input_ids": [0] * tokens, "completion_mask": [1] * tokens, "metrics": label}
 
 
-@pytest.mark.parametrize(("step", "left"), [(0, []), (1, [1, 1]), (5, [1, 1, 2])])
-def test_rollouts_are_rewound_to_the_checkpoint_and_lose_a_half_line(tmp_path, step, left):
-    (tmp_path / "r").write_text('{"step": 1}\n{"step": 1}\n{"step": 2}\n{"ste')
-    rewind_rollouts(tmp_path / "r", step)
-    assert (tmp_path / "r").read_text() == "".join(f'{{"step": {each}}}\n' for each in left)
+def test_a_rollout_counts_once_in_the_step_that_trains_it_and_a_kept_group_stays_whole(tmp_path):
+    samples = TrainedSamples(tmp_path / "rollouts", keep=1)
+    samples.collated([sample(0, 2), sample(0, 4), sample(0, 100, forked=True)])
+    samples.collated([sample(0, 9), sample(3, 9), sample(1, 9)])  # ahead of its step
+    samples.trained()
+    first = samples.end_step(1, version=1)
+    samples.trained()
+    second = samples.end_step(2, version=1)
+    assert (first["count/rollouts"], first["completions/mean_length"], first["batch/groups_per_step"]) == (2, 3, 1)
+    assert (second["count/rollouts"], second["completions/mean_length"], second["batch/groups_per_step"]) == (3, 9, 2)
+    assert [(row["step"], row["group"]) for row in read_rows(tmp_path / "rollouts")] == [(1, 0), (1, 0), (2, 0), (2, 1)]
+
+
+def log_steps(shares, max_steps, row=None, earlier=()):
+    """Steps of four groups, each with this share of rollouts that have no advantage."""
+    row = (row or {"reward": 0}) | {"loss": 0, "batch/groups_per_step": 4}
+    history = [row | {"batch/equal_reward_frac": share} for share in earlier]
+    for share in shares:
+        history.append(row | {"batch/equal_reward_frac": share})
+        state = SimpleNamespace(max_steps=max_steps, global_step=len(history), log_history=history)
+        NoSignal().on_log(SimpleNamespace(max_completion_length=8), state, None)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +94,19 @@ def test_rollouts_are_rewound_to_the_checkpoint_and_lose_a_half_line(tmp_path, s
         ({"reward": 1, "completions/clipped_ratio": 0}, "too hard or too easy"),
     ],
 )
-def test_flat_rewards_get_one_warning_with_the_likely_cause(caplog, row, cause):
-    guard, args = NoSignal(), SimpleNamespace(max_completion_length=8)
-    for number, share in enumerate([1] * 7 + [0.75] + [1] * 20, 1):
-        guard.on_log(args, SimpleNamespace(max_steps=60, log_history=[row | {"batch/equal_reward_frac": share}]), None)
-        assert len(caplog.records) == (number >= 16)
-    assert cause in caplog.text
+def test_a_run_fails_with_the_likely_cause_once_its_first_64_groups_had_no_signal(row, cause):
+    log_steps([1] * 15, 60, row)
+    with pytest.raises(RunError, match=f"first 64 groups .* cannot learn.*{cause}"):
+        log_steps([1], 60, row, earlier=[1] * 15)
+
+
+def test_a_shorter_run_with_no_signal_ends_by_saying_so(caplog):
+    log_steps([1] * 3, 3)
+    (record,) = caplog.records
+    assert record.message.startswith("Nothing was learned: in each of the 12 groups")
+
+
+def test_a_run_that_had_a_signal_once_is_warned_and_never_stopped(caplog):
+    log_steps([1] * 7 + [0.75] + [1] * 52, 60)
+    (record,) = caplog.records
+    assert record.message.startswith("For 8 steps every group has had equal rewards")

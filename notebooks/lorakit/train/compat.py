@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState  # type: ignore[import-untyped]
 from trl.experimental.async_grpo import async_grpo_trainer as trainer_module
 from trl.experimental.async_grpo import async_rollout_worker as worker_module
 from trl.experimental.async_grpo.vllm_client import VLLMClient
+from trl.trainer.utils import patch_chunked_lm_head
 
+from ..torch_quirks import head_chunk
+from .counting_queue import CountingQueue
 from .model import load_model
-from .worker_process import CountingQueue
 
 
 class RolloutWorker(worker_module.AsyncRolloutWorker):
-    """TRL's worker, with a queue that works on macOS, a quick end, and a death that is noticed."""
+    """For a script of your own: TRL's worker, which also works on macOS, ends quickly and is missed if it dies."""
 
     def __init__(self, *, queue_maxsize: int = 0, **options: Any) -> None:
         super().__init__(queue_maxsize=queue_maxsize, **options)
@@ -52,34 +53,27 @@ def _flops_per_token(config: Any, length: int, trls: Any = trainer_module.comput
     """TRL's count serves only the `perf/mfu_*` metrics, and raises on a configuration that is unlike Llama's."""
     try:
         return trls(config, length)
-    except (AttributeError, TypeError):
+    except Exception:
         return math.nan
 
 
-def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False) -> None:
+def patch_trl(*, attention: str | None = "sdpa", untie_head: bool = False, device: str = "cpu") -> None:
     """`attention=None` keeps TRL's FlashAttention-3. SDPA is safe: transformers splits packed rows by position."""
 
     def create_model(name: str, *, attn_implementation: str = "sdpa", **options: Any) -> Any:
         return load_model(name, attention=attention or attn_implementation, untie_head=untie_head, **options)
 
+    def patch_head(model: Any, chunk_size: int, **options: Any) -> None:
+        vocabulary = len(model.lm_head.weight)
+        patch_chunked_lm_head(model, head_chunk(vocabulary, device), **options)
+
     trainer_module.create_model_from_path = create_model
+    trainer_module.patch_chunked_lm_head = patch_head
     trainer_module.compute_flops_per_token = _flops_per_token
     trainer_module._reduce_metric = _reduce_metric
     trainer_module.AsyncRolloutWorker = RolloutWorker
     trainer_module.VLLMClient = Client
     worker_module.is_vllm_available = lambda: True  # the worker only ever speaks HTTP
-
-
-def name_adapters(trainer: Any, prefix: str) -> None:
-    """Publish versions as `{prefix}-vN`, in folders of that name."""
-    trainer._lora_name = prefix
-    if trainer.rollout_worker:
-        trainer.rollout_worker._loop_kwargs["lora_name"] = prefix
-
-
-def publish_under(trainer: Any, folder: Path) -> None:
-    """Publish versions in this folder's `.vllm_lora`, and not in that of `output_dir`."""
-    trainer._lora_dir = str(folder.resolve() / ".vllm_lora")
 
 
 def save_adapter(trainer: Any, folder: str) -> None:

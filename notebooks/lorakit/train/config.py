@@ -24,6 +24,7 @@ def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool, dtype: str = 
         "vllm_server_base_url": server,
         "vllm_server_timeout": server_timeout(recipe),
         "ddp_timeout": recipe.scheduling_timeout_s + 1800,  # the other ranks wait while the first one does
+        "model_init_kwargs": {"revision": recipe.model_revision},
         "use_cpu": not gpu,
         "bf16": gpu and dtype == "bfloat16",
         "fp16": gpu and dtype == "float16",
@@ -35,6 +36,8 @@ def grpo_config(recipe: Recipe, out: Path, server: str, gpu: bool, dtype: str = 
         "disable_tqdm": True,
         # Otherwise a turn gets no gradient from the first token that the template spells differently.
         "fork_threshold_tokens": 0,
+        # An adapter leaves the routers of a mixture of experts alone, so their loss would only compete with the reward.
+        "router_aux_loss_coef": 0.0,
     }
     fields = defaults | {field: getattr(recipe, key) for field, key in OWNED.items()} | recipe.trl
     if fields.get("warmup_steps") and fields.get("lr_scheduler_type", "constant") == "constant":

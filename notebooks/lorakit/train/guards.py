@@ -1,7 +1,7 @@
-"""Stops a run whose adapter is no longer finite, and warns of one that has nothing to learn from."""
+"""Stops a run whose adapter is no longer finite, or that has nothing to learn from."""
 
 import logging
-from statistics import mean
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..errors import RunError
 
 log = logging.getLogger(__name__)
 
+FLAT_GROUPS = 64
 FLAT_STEPS = 8
 _LEAST_LOSS_SCALE = 64  # in float16 it starts at 65,536, and halves at each step that overflows
 
@@ -32,30 +33,51 @@ class FiniteWeights(TrainerCallback):
 
 
 class NoSignal(TrainerCallback):
-    """GRPO learns from the differences within a group. Warns when several steps in a row have had none."""
+    """GRPO learns from the differences within a group. A step is flat if none of its groups has any.
 
-    def __init__(self) -> None:
-        self._flat: list[dict[str, Any]] = []
+    A run that has been flat from its start is stopped after `FLAT_GROUPS` groups, earlier attempts included. One that
+    turns flat later may have mastered its task, so it gets a warning and keeps its result.
+    """
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        row = state.log_history[-1]
-        if "batch/equal_reward_frac" not in row:
+        if "batch/equal_reward_frac" not in state.log_history[-1]:  # the closing summary, or not the first rank
             return
-        self._flat = [*self._flat, row] if row["batch/equal_reward_frac"] == 1 else []
-        if len(self._flat) == min(FLAT_STEPS, state.max_steps):
-            log.warning(
-                "For %d steps every group has had equal rewards, so nothing is being learned. %s",
-                len(self._flat),
-                _likely_cause(self._flat, args.max_completion_length),
+        flat, from_the_start = _last_flat_steps(state.log_history)
+        if not flat:
+            return
+        groups = int(sum(row["batch/groups_per_step"] for row in flat))
+        cause = _likely_cause(flat, args.max_completion_length)
+        if from_the_start and groups >= FLAT_GROUPS:
+            raise RunError(
+                f"In each of the first {groups} groups all replies had the same reward, so this run cannot learn, "
+                f"and it was stopped. {cause}"
             )
+        if from_the_start and state.global_step == state.max_steps:
+            message = "Nothing was learned: in each of the %d groups all replies had the same reward. %s"
+            log.warning(message, groups, cause)
+        elif len(flat) == FLAT_STEPS:
+            message = "For %d steps every group has had equal rewards, so nothing is being learned. %s"
+            log.warning(message, len(flat), cause)
+
+
+def _last_flat_steps(history: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], bool]:
+    """The rows of the flat steps at the end, and whether they are all the run's steps."""
+    flat = []
+    for row in reversed(history):
+        if "loss" not in row or row.get("count/rollouts") == 0:
+            continue
+        if row.get("batch/equal_reward_frac") != 1:
+            return flat, False
+        flat.append(row)
+    return flat, True
 
 
 def _likely_cause(rows: list[dict[str, Any]], max_tokens: int) -> str:
     rewards = [row["reward"] for row in rows if row.get("reward") is not None]
-    cut_off = [row["completions/clipped_ratio"] for row in rows if row.get("completions/clipped_ratio") is not None]
     if not rewards:
         return "The reward returns None for every reply."
-    if cut_off and mean(cut_off) > 0.5:
-        return f"{mean(cut_off):.0%} of the replies are cut off at max_tokens={max_tokens}: raise it."
+    cut_off = fmean(row.get("completions/clipped_ratio") or 0 for row in rows)
+    if cut_off > 0.5:
+        return f"{cut_off:.0%} of the replies are cut off at max_tokens={max_tokens}: raise it."
     causes = "The problems may all be too hard or too easy, or the reward may not read the replies as you meant"
-    return f"The mean reward is {mean(rewards):.3g}. {causes}: see rollouts.jsonl."
+    return f"The mean reward is {fmean(rewards):.3g}. {causes}: see rollouts.jsonl, or run `lorasync try`."

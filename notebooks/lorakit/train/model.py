@@ -62,6 +62,6 @@ def _declare_logit_scale(config: Any) -> None:
 def _name_parts_as_llama_does(model: Any) -> None:
     """TRL asks for `model` and `lm_head`. Set this way, they are no new submodules, so the adapter's names stay."""
     if not hasattr(model, "model"):
-        vars(model)["model"] = model.base_model
+        vars(model)["model"] = model.get_decoder() if model.base_model is model else model.base_model
     if not hasattr(model, "lm_head"):
         vars(model)["lm_head"] = model.get_output_embeddings()

@@ -23,8 +23,11 @@ class Allowance(TrainerCallback):
     """The trainer's side, on the first rank. It stands in for the queue that TRL takes its samples from."""
 
     def __init__(self, trainer: Any, recipe: Recipe, pace: Any) -> None:
-        self._trainer, self._queue, self._metrics = trainer, trainer.rollout_queue, trainer._metrics["train"]
-        self._lookahead, self._pace, self._packed = recipe.lookahead, pace, recipe.token_budget > 0
+        self._trainer, self._pace = trainer, pace
+        self._queue = trainer.rollout_queue
+        self._metrics = trainer._metrics["train"]
+        self._lookahead = recipe.lookahead
+        self._packed = recipe.token_budget > 0
         # Packed rows hold at least this many. From the second step on, the last step's count is used.
         a_row = recipe.token_budget // recipe.context if self._packed else recipe.micro_batch
         self._a_step = a_row * recipe.accumulation * recipe.ranks
@@ -34,8 +37,7 @@ class Allowance(TrainerCallback):
 
     def get(self, timeout: float) -> Any:
         self._pace.newest_version = self._trainer.model_version
-        still_wanted = max(0, self._a_step - self._kept())
-        self._pace.limit = self._taken + still_wanted + self._lookahead * self._a_step
+        self._allow(still_wanted=max(0, self._a_step - self._kept()))
         sample = self._queue.get(timeout=timeout)
         self._taken += 1
         return sample
@@ -47,6 +49,9 @@ class Allowance(TrainerCallback):
         if self._packed:
             self._a_step = max(1, self._kept())
         self._taken_before = self._taken
+
+    def _allow(self, still_wanted: int) -> None:
+        self._pace.limit = self._taken + still_wanted + self._lookahead * self._a_step
 
     def _kept(self) -> int:
         """Of the samples taken since the last step. TRL forgets its counts when it logs one."""

@@ -1,6 +1,5 @@
 """Writes metrics.jsonl and marks checkpoints as complete."""
 
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from ..runfolder.folder import metrics_row
 
 
 class Recorder(TrainerCallback):
-    """With the `trainer`, a checkpoint also records the right place in the data. `keep` is 0 to keep them all."""
+    """Add it on every rank. It keeps the last `keep` checkpoints, or with 0 all of them."""
 
-    def __init__(self, metrics: Path, trainer: Any = None, keep: int = 0) -> None:
-        self._metrics, self._trainer, self._most_kept = metrics, trainer, keep
+    def __init__(self, metrics: Path, keep: int = 0) -> None:
+        self._metrics, self._most_kept = metrics, keep
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         entry = state.log_history[-1]
@@ -35,13 +34,5 @@ class Recorder(TrainerCallback):
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # every rank writes files of its own
         if state.is_world_process_zero:
-            if self._trainer:
-                self._note_next_prompt(folder / "rollout_state.json")
             # Not transformers' own limit, which would delete the last sealed checkpoint before this one is.
             runfolder.RunFolder(folder.parent).seal_checkpoint(state.global_step, self._most_kept)
-
-    def _note_next_prompt(self, file: Path) -> None:
-        """TRL resumes at the first group it has not trained on. One dropped as stale would pin that for good."""
-        first = self._trainer.rollout_worker._loop_kwargs["dataset_start_index"]
-        following = first + max(self._trainer._trained_groups) + 1
-        runfolder.write_json(file, json.loads(file.read_text()) | {"prompt_index": following})

@@ -11,9 +11,9 @@ from .. import events, runfolder, stacks
 from ..errors import RunError
 from ..imports import uncollected
 from ..task.card import model_card
-from ..task.evaluator import Evaluator
+from ..task.held_out import Evaluator
 from ..task.replies import load_tokenizer
-from .worker_process import WorkerProcess
+from .worker import Worker
 
 _log = logging.getLogger("lorakit")
 
@@ -32,12 +32,12 @@ def _attempt(out: Path, records: Path, server: str, resume: Path | None) -> None
     recipe, done = run.recipe, runfolder.step_of(resume)
     first_rank = os.environ.get("RANK", "0") == "0"
     steps_left = done < recipe.steps  # with none, transformers would train one more
-    worker = WorkerProcess(recipe.queue_size) if first_rank and steps_left else None
+    worker = Worker(recipe.queue_size) if first_rank and steps_left else None
     with uncollected():  # only now, so that the worker's imports run beside these
         from . import compat
+        from .assembly import Snapshots, build_trainer
         from .config import server_timeout
         from .parsing import chat_of
-        from .trainer import Snapshots, build_trainer
 
     if first_rank:
         run.rewind(done)
@@ -55,6 +55,7 @@ def _attempt(out: Path, records: Path, server: str, resume: Path | None) -> None
 
     if evaluator:
         _wait_for(evaluator)  # before the seal: a sealed run is never started again
+        evaluator.require(recipe.steps)
     if first_rank:
         run.finish(model_card(run, recipe.steps))
 
@@ -78,7 +79,8 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("trl").setLevel(logging.INFO)
     events.send_to_launcher()
-    stacks.offer_stack(rank := os.environ.get("RANK", "0"))
+    rank = os.environ.get("RANK", "0")
+    stacks.offer_stack(rank)
     try:
         train(**vars(parser.parse_args()))
     except RunError as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoModelForCausalLM
 
+from ... import torch_quirks
 from ...task.replies import load_tokenizer
 from . import attention
 from .adapters import Adapter, MultiLora
@@ -79,8 +80,8 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer, self._eos = load_tokenizer(config.tokenizer or config.model)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a kernel for each new shape
+        self.tokenizer, self._eos = load_tokenizer(config.tokenizer or config.model, config.revision)
+        torch_quirks.avoid_cudnn_attention()
         model = AutoModelForCausalLM.from_pretrained(
             config.model,
             revision=config.revision,
@@ -133,6 +134,7 @@ class Engine:
                 self._score_prompt(request, row[:-1])
         self._extend(batch, torch.stack([row[-1] for row in rows]))
         self._retire()
+        torch_quirks.release_spare_memory(self.config.device)
         return batch
 
     def _forward(self, batch: list[Request]) -> Sequence[torch.Tensor]:
