@@ -29,7 +29,7 @@ from .jobs.specs import IN_THE_IMAGE, requirements
 PROBLEMS_TRIED = 4
 FILES_LISTED = 20
 _CALL = {"type": "function", "function": {"name": "?", "arguments": {}}}
-_BROKEN_OFF = [
+_BROKEN_OFF: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "name": "?", "content": "TypeError"},
 ]

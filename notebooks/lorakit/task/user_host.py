@@ -80,6 +80,8 @@ class UsersCode:
                 self._new_environment = loader.load(setup.environment)
         for name in setup.secrets:
             os.environ.pop(name, None)
+        for tool in self._tools:  # the first one takes a second, which no rollout should wait for
+            self._schema(tool)
 
     def reward(self, source: Source, columns: dict[str, Any], strict: bool) -> list[float | None]:
         return call_reward(self._rewards[source], source, columns, strict)
