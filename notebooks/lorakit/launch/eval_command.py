@@ -28,7 +28,8 @@ def evaluate_run(
 ) -> list[dict[str, Any]]:
     """A row for each adapter, as in eval.jsonl but with `adapter` for `step`. The run folder is left as it is.
 
-    `adapters` names folders of the run, or `base`. `changes` are recipe keys, such as `eval_samples` or `reward`.
+    `adapters` names folders of the run, or `base`. `changes` are recipe keys, such as
+    `eval_samples` or `reward`.
     """
     run = Path(run).expanduser().resolve()
     if out and (Path(out).suffix.lower() != ".jsonl" or Path(out).exists()):
@@ -78,7 +79,8 @@ def recipe_of(run: Path, changes: dict[str, Any]) -> Recipe:
 def _trained_on(problems: list[Problem], run: Path, recipe: Recipe, say: Say) -> list[bool]:
     """For each problem, whether it is in the run's training set."""
     training = runfolder.read_rows(run / runfolder.PROBLEMS)
-    suffixes = [runfolder.RunFolder(run).recipe.prompt_suffix, recipe.prompt_suffix]  # --set may have changed it
+    # --set may have changed the suffix.
+    suffixes = [runfolder.RunFolder(run).recipe.prompt_suffix, recipe.prompt_suffix]
     seen = are_among(problems, training, bool(recipe.environment), suffixes)
     if all(seen):
         raise InputError(f"{run} trained on every one of these problems. Name others with --dataset.")
@@ -90,9 +92,13 @@ def _trained_on(problems: list[Problem], run: Path, recipe: Recipe, say: Say) ->
 def _choose(run: Path, wanted: Sequence[str] | None) -> list[str]:
     places = [run, *sorted(run.glob("ended-at-*"))]
     results = [place / name for place in places for name in (runfolder.BEST, runfolder.FINAL)]
-    results = [folder for folder in results if all((folder / name).exists() for name in runfolder.ADAPTER_FILES)]
-    there = [BASE, *(folder.relative_to(run).as_posix() for folder in [*runfolder.checkpoints(run), *results])]
+    folders = [*runfolder.checkpoints(run), *filter(_holds_an_adapter, results)]
+    there = [BASE, *(folder.relative_to(run).as_posix() for folder in folders)]
     for name in wanted or []:
         if name not in there:
             raise InputError(f"{run} has no adapter {name!r}.{suggestion(name, there)} It has {', '.join(there)}.")
     return list(wanted or there)
+
+
+def _holds_an_adapter(folder: Path) -> bool:
+    return all((folder / name).exists() for name in runfolder.ADAPTER_FILES)

@@ -15,7 +15,13 @@ from .task import load_task
 
 
 def filter_problems(
-    recipe: Recipe, out: str | Path, *, samples: int = 16, low: float = 0.2, high: float = 0.8, say: Say = print
+    recipe: Recipe,
+    out: str | Path,
+    *,
+    samples: int = 16,
+    low: float = 0.2,
+    high: float = 0.8,
+    say: Say = print,
 ) -> list[float]:
     """Write the problems that the recipe's model solves in `low` to `high` of its tries. Returns every pass rate.
 

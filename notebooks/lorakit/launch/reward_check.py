@@ -47,10 +47,14 @@ class Findings(NamedTuple):
 
 
 def check_code(recipe: Recipe, chat: Chat, problems: list[Problem], say: Say) -> list[dict[str, Any]]:
-    """Try the copy of the code that a run would get. Returns the tools' schemas, or raises InputError."""
+    """Try the copy of the code that a run would get.
+
+    Returns the tools' schemas, or raises InputError.
+    """
     _list_files(recipe, say)
     with with_copied_code(recipe) as (copied, folder):
-        elsewhere = folder if recipe.backend == "jobs" else None  # a Job has nothing of this directory
+        # A Job has nothing of this directory.
+        elsewhere = folder if recipe.backend == "jobs" else None
         try:
             found = try_code(copied, chat, problems, elsewhere)
         except InputError as error:
@@ -89,7 +93,12 @@ def with_copied_code(recipe: Recipe) -> Iterator[tuple[Recipe, Path]]:
         yield recipe.with_copies(copies), folder
 
 
-def try_code(recipe: Recipe, chat: Chat, problems: list[Problem], directory: Path | None = None) -> Findings:
+def try_code(
+    recipe: Recipe,
+    chat: Chat,
+    problems: list[Problem],
+    directory: Path | None = None,
+) -> Findings:
     """With the code wherever the recipe has it. Raises InputError if that fails."""
     chosen = problems[:: max(1, len(problems) // PROBLEMS_TRIED)][:PROBLEMS_TRIED]
     with Task(recipe, chat, checking=True, directory=directory) as task:
@@ -131,7 +140,8 @@ def _made_up_groups(problem: Problem, opening: Conversation, size: int) -> list[
     answers = problem.get("answer", "1")
     first = answers[0] if isinstance(answers, list) and answers else answers
     gold = json.dumps(first) if isinstance(first, dict) else str(first)
-    texts = [f"\\boxed{{{gold}}}", gold, "I do not know.", "", f"<think>\nI see.\n</think>\n<answer>{gold}</answer>"]
+    tagged = f"<think>\nI see.\n</think>\n<answer>{gold}</answer>"
+    texts = [f"\\boxed{{{gold}}}", gold, "I do not know.", "", tagged]
     kinds = [_saying(text, opening) for text in texts]
     if opening.tools:
         kinds.append(_saying("", opening))
@@ -146,7 +156,8 @@ def _saying(text: str, opening: Conversation) -> Conversation:
     if talk.next_prompt:
         if chat.opens_a_thought(talk.next_prompt):
             text = "I see.\n</think>\n" + text.rpartition("</think>\n")[2]
-        talk.add(Turn(talk.next_prompt, [*chat.tokenizer.encode(text, add_special_tokens=False), chat.stops[0]]))
+        ids = chat.tokenizer.encode(text, add_special_tokens=False)
+        talk.add(Turn(talk.next_prompt, [*ids, chat.stops[0]]))
     return talk
 
 
@@ -176,7 +187,8 @@ def _check_imports(files: dict[str, Path], recipe: Recipe) -> None:
     imported = {name for file in files.values() if file.suffix == ".py" for name in imported_by(file)}
     imported |= {installed_name(recipe.code_file(label)).partition(".")[0] for label in recipe.own_code}
     brought = {part.removesuffix(".py") for name in files for part in name.split("/")[2:]}
-    lines = (line.partition("#")[0].strip() for line in [*IN_THE_IMAGE, *requirements(recipe).splitlines()])
+    listed = [*IN_THE_IMAGE, *requirements(recipe).splitlines()]
+    lines = (line.partition("#")[0].strip() for line in listed)
     on_jobs = {canonicalize_name(Requirement(line).name) for line in lines if line}
     for top in sorted(imported - brought - {"", "lorakit", "lorasync"}):
         if importlib.util.find_spec(top):

@@ -51,7 +51,12 @@ def try_in_this_process(
 
 @contextlib.contextmanager
 def playing(
-    recipe: Recipe, problems: Sequence[Problem], model: str, adapter: Path | None, samples: int, batch_size: int = 0
+    recipe: Recipe,
+    problems: Sequence[Problem],
+    model: str,
+    adapter: Path | None,
+    samples: int,
+    batch_size: int = 0,
 ) -> Iterator[tuple[Task, Iterator[tuple[Problem, list[Conversation]]]]]:
     """The recipe's task, and each problem with its rollouts."""
     import torch
@@ -65,10 +70,11 @@ def playing(
     policy, tokenizer = load_policy(model, adapter, recipe.model_revision)
     chat = chat_for(recipe, tokenizer, stop_tokens(tokenizer, policy.generation_config))
     settings: dict[str, Any] = recipe.model_dump(include={"max_tokens", "temperature", "seed"})
-    settings |= {"samples": samples, "batch_size": batch_size or max(1, TOKENS_AT_ONCE // recipe.context)}
+    batch_size = batch_size or max(1, TOKENS_AT_ONCE // recipe.context)
+    settings |= {"samples": samples, "batch_size": batch_size, "sampling": recipe.sampling}
     try:
         with with_copied_code(recipe) as (copied, _), Task(copied, chat) as task:
-            yield task, play_groups(task, policy.to(device), problems, sampling=recipe.sampling, **settings)
+            yield task, play_groups(task, policy.to(device), problems, **settings)
     finally:
         if device != "cpu":  # a notebook goes on to start a run, which needs the card's memory
             policy.to("meta")

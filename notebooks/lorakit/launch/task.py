@@ -37,7 +37,10 @@ class Sets(NamedTuple):
 
 @whole_imports()
 def load_task(recipe: Recipe, say: Say = print) -> CheckedProblems:
-    """The problems of `dataset`. Raises InputError if they, the model or the user's code cannot be trained with."""
+    """The problems of `dataset`.
+
+    Raises InputError if they, the model or the user's code cannot be trained with.
+    """
     problems = read_problems(recipe, say)
     tokenizer, stops = checked_tokenizer(recipe)
     check_trl_settings(recipe)
@@ -150,7 +153,12 @@ def _refusing_only_new_problems(recipe: Recipe, say: Say) -> Iterator[None]:
         say(f"Warning: {error}")
 
 
-def _check_for_the_boxed_reward(recipe: Recipe, problems: list[Problem], tokenizer: Any, say: Say) -> None:
+def _check_for_the_boxed_reward(
+    recipe: Recipe,
+    problems: list[Problem],
+    tokenizer: Any,
+    say: Say,
+) -> None:
     first_prompt = tokenizer.decode(prompt_ids(tokenizer, problems[0], **recipe.template_options))
     if "box" not in first_prompt.lower() and not recipe.environment and recipe.model != "toy-tools":
         say("Warning: the reward wants the answer in \\boxed{}, and no prompt asks for that. See prompt_suffix.")

@@ -1,4 +1,7 @@
-"""`lorasync try`: real replies and their rewards, before training or after. It makes no run folder."""
+"""`lorasync try`: real replies and their rewards, before training or after.
+
+It makes no run folder.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,12 @@ TOO_FEW = 0.5  # of the groups, with a signal
 
 
 def try_recipe(
-    recipe: Recipe, adapter: str | Path | None = None, prompt: str | None = None, *, problems: int = 8, say: Say = print
+    recipe: Recipe,
+    adapter: str | Path | None = None,
+    prompt: str | None = None,
+    *,
+    problems: int = 8,
+    say: Say = print,
 ) -> dict[str, Any]:
     """Sample a group for each of a few problems, in this process, and say what to change. Returns the figures.
 
@@ -43,7 +51,8 @@ def try_recipe(
 
     held_out = bool(adapter and recipe.eval_dataset)
     if held_out:
-        recipe = recipe.held_out.model_copy(update=recipe.model_dump(include={"temperature", "group_size"}))
+        as_in_training = recipe.model_dump(include={"temperature", "group_size"})
+        recipe = recipe.held_out.model_copy(update=as_in_training)
     checked = load_task(recipe, say)
     stride = max(1, len(checked.problems) // problems)
     chosen = checked.problems[::stride][:problems]
@@ -58,7 +67,8 @@ def try_recipe(
     checked = checked._replace(problems=chosen)
     groups = try_in_this_process(recipe, checked, recipe.model_source, weights, size, batch_size=size, on_group=show)
     distinct_rewards = [{one.reward for one in group} - {None} for group in groups]
-    figures = scores.summarise(groups) | {"signal": fmean(len(rewards) > 1 for rewards in distinct_rewards)}
+    signal = fmean(len(rewards) > 1 for rewards in distinct_rewards)
+    figures = scores.summarise(groups) | {"signal": signal}
     advice = list(_advice(recipe, figures, groups))
     say("\n".join(["", *_summary(figures), "", *(advice or ["Nothing here needs changing."])]))
     return figures | {"advice": advice}
@@ -66,7 +76,8 @@ def try_recipe(
 
 def _answer(recipe: Recipe, weights: Path | None, prompt: str, say: Say) -> dict[str, Any]:
     """With no answer to hold it against, the reply is not graded."""
-    with playing(recipe, [_as_a_problem(recipe, prompt)], recipe.model_source, weights, 1) as (_, played):
+    problem = _as_a_problem(recipe, prompt)
+    with playing(recipe, [problem], recipe.model_source, weights, 1) as (_, played):
         ((_, (talk,)),) = played
     reply = as_text(talk.completion)
     say(printable(reply) + _ending(talk.ending))
@@ -80,33 +91,42 @@ def _weights(recipe: Recipe, adapter: str | Path | None) -> Path | None:
     try:
         files = adapter_files(changed(recipe, {"init_adapter": str(adapter)}) if adapter else recipe)
     except InputError as error:
-        raise InputError(str(error).replace("init_adapter=", "The adapter " if adapter else "init_adapter=")) from None
+        if not adapter:
+            raise
+        raise InputError(str(error).replace("init_adapter=", "The adapter ")) from None
     return next((file.parent for file in files.values()), None)
 
 
 def _as_a_problem(recipe: Recipe, text: str) -> Problem:
-    """The text as training would have put it. An environment gets the first problem's other columns."""
+    """The text as training would have put it.
+
+    An environment gets the first problem's other columns.
+    """
     first = read_problems(recipe, lambda _: None)[0]
     system = [message for message in first["prompt"] if message["role"] == "system"]
-    suffix = ASK_FOR_BOX if first["prompt"][-1]["content"].endswith(ASK_FOR_BOX) else recipe.prompt_suffix
+    asks_for_a_box = first["prompt"][-1]["content"].endswith(ASK_FOR_BOX)
+    suffix = ASK_FOR_BOX if asks_for_a_box else recipe.prompt_suffix
     return first | {"prompt": [*system, {"role": "user", "content": text.strip() + suffix}]}
 
 
 def _examples(number: str, problem: Problem, group: Sequence[Try]) -> Iterator[str]:
-    yield f"\n{number}  {_brief(as_text(problem['prompt'][-1:]))}"
+    yield f"\n{number}  {_shortened(as_text(problem['prompt'][-1:]))}"
     if "answer" in problem:
-        yield f"     answer: {_brief(str(problem['answer']))}"
+        yield f"     answer: {_shortened(str(problem['answer']))}"
     ranked = sorted(group, key=lambda one: one.reward or 0)
-    for one in {one.completion: one for one in (ranked[-1], ranked[0])}.values():  # the best and the worst
+    best, worst = ranked[-1], ranked[0]
+    for one in [best] if best.completion == worst.completion else [best, worst]:
         parts = ", ".join(f"{name} {_number(value)}" for name, value in (one.rewards or {}).items())
         score = f"{_number(one.reward)} ({parts})" if parts else _number(one.reward)
-        yield f"     {score}  {_brief(one.completion)}{_ending(one.finish_reason)}"
+        yield f"     {score}  {_shortened(one.completion)}{_ending(one.finish_reason)}"
 
 
-def _brief(text: str) -> str:
+def _shortened(text: str) -> str:
     """On one line, with both ends: the answer is usually at the last."""
     half = CHARACTERS_SHOWN // 2
-    return (text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} [...] {text[-half:]}").replace("\n", "\\n")
+    if len(text) > CHARACTERS_SHOWN:
+        text = f"{text[:half]} [...] {text[-half:]}"
+    return text.replace("\n", "\\n")
 
 
 def _number(value: float | None) -> str:

@@ -1,5 +1,11 @@
-"""What is learned: the data, the rewards, the grader and evaluation. Knows nothing of TRL.
+"""What is learned: the data, the rewards and evaluation. Knows nothing of TRL.
 
-Every rollout is played by `tools.Toolbox` and graded by `scores`, and `calls` times the user's code in both. Only who
-generates differs: a replica, in `remote`, for training and its evaluations, or this process, in `evaluate`.
+Start at `task.Task`, which plays and grades every rollout. Only who generates differs: a replica
+(`remote`) for training and its evaluations, or a model in this process (`sampling`).
+
+    the problems      tables -> prompts -> data, checked by lengths, templates, gold and overlap
+    one rollout       chat, replies
+    the user's code   user_process -> user_host -> loading, reward_calls, calls
+    what it earns     rewards, which adds them up; the built-in ones are reward (boxed) and brief
+    held-out scores   scores for the figures, held_out during a run, evaluate for notebooks
 """

@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 class Grader:
     """math-verify in a child process that dies when one answer takes too long.
 
-    Callers may be on a thread, where math-verify's own signal timeouts cannot work, or in a daemon process, which may
-    not use `multiprocessing`. A plain subprocess has neither problem.
+    Callers may be on a thread, where math-verify's own signal timeouts cannot work, or in a daemon
+    process, which may not use `multiprocessing`. A plain subprocess has neither problem.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,8 @@ class Grader:
                 self._count_failure("between two answers")
             try:
                 verdict = self._ask(answer, gold)
-            except BaseException:  # after an interrupt, the next answer would get this one's verdict
+            except BaseException:
+                # After an interrupt, the next answer would get this one's verdict.
                 self.close()
                 raise
             if not verdict:
@@ -82,4 +83,5 @@ class Grader:
 
 grader = Grader()
 atexit.register(grader.close)
-os.register_at_fork(after_in_child=grader.forget_the_child)  # or two processes would read each other's verdicts
+# A fork needs a child of its own, or two processes would read each other's verdicts.
+os.register_at_fork(after_in_child=grader.forget_the_child)

@@ -1,6 +1,7 @@
 """Reads an answer as a number, a date, words, or a value with a unit. It knows no algebra.
 
-math-verify takes `listen` for a product and a date for a difference, and drops units, so those are settled here.
+math-verify takes `listen` for a product and a date for a difference, and drops units, so those are
+settled here.
 """
 
 import re
@@ -27,23 +28,25 @@ _NUMBER = re.compile(
     r"([-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?)"
     r"(?: *(?:\\times|\\cdot|[×*]) *10\^(?:\{([-+]?\d{1,5})\}|(\d)))?"
 )
-_DATE = re.compile(r"\d+-\d+|\d+([-/.:])\d+\1\d+(?:[-/.:T ]\d+)*Z?")  # also ranges, versions and phone numbers
+# Also ranges, versions and phone numbers.
+_DATE = re.compile(r"\d+-\d+|\d+([-/.:])\d+\1\d+(?:[-/.:T ]\d+)*Z?")
 _CLOCK = re.compile(r"\d\d?:\d\d")
 _WORD = re.compile(r"(?<![\w\\])[^\W\d_]{2,}")
 _OPERATOR = re.compile(r"[\\^_=+*<>|]|[\d)] *[-/] *\w|/ *\d")
 _NOT_WORDS = re.compile(r"and|or|pi|inf(?:inity)?|sqrt|(?:arc)?(?:sin|cos|tan)h?|log|ln|exp|ab|mn|pq|xy")
 
 # Spellings of one unit. Any other unit is compared as it is written, less a plural's s.
+_SPELLINGS = """
+    mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
+    in inch inche | ft foot feet | yd yard | mi mile | mph | kph
+    mg milligram | g gram | kg kilogram | lb pound | oz ounce
+    mL ml milliliter millilitre | L l liter litre
+    s sec second | min minute | h hr hour | am AM | pm PM
+    ° deg degree | $ dollar | € euro
+    ^2 sq square ² | ^3 cu cubic ³ | / per | th st nd rd
+"""
 _SAME_UNIT = {
-    spelling: spellings.split()[0]
-    for spellings in (
-        *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
-        *("in inch inche", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram"),
-        *("lb pound", "oz ounce", "mL ml milliliter millilitre", "L l liter litre", "mph", "kph"),
-        *("s sec second", "min minute", "h hr hour", "° deg degree", "$ dollar", "€ euro", "am AM", "pm PM"),
-        *("^2 sq square ²", "^3 cu cubic ³", "/ per", "th st nd rd"),
-    )
-    for spelling in spellings.split()
+    spelling: spellings.split()[0] for spellings in re.split(r"[|\n]", _SPELLINGS) for spelling in spellings.split()
 }
 _UNIT_TOKEN = re.compile(r"\^-?\d|[^\W\d²³]+|\d+|\S")
 _UNIT_START = re.compile(rf"(?<=[\d}})\]a-z]) *{_FONT}\{{|(?:(?<=[\d}}])|(?<=\\pi)) *[^\W\d]|[°€]")
@@ -79,7 +82,10 @@ def same_as_written(answer: str, gold: str) -> bool | None:
 
 
 def without_units(answer: str, gold: str) -> tuple[str, str] | None:
-    """The values of two tidy answers, or None if their units differ. Either may leave its unit out."""
+    """The values of two tidy answers, or None if their units differ.
+
+    Either may leave its unit out.
+    """
     has_unit = any(_split_unit(text)[1] for text in (answer, gold))
     answer, answer_unit = _split_unit(answer, expected=has_unit)
     gold, gold_unit = _split_unit(gold, expected=has_unit)
@@ -123,7 +129,10 @@ def _date_parts(text: str) -> list[str]:
 
 
 def _split_unit(text: str, expected: bool = False) -> tuple[str, list[str]]:
-    """The value, and the unit as a list of standard spellings. A number's base counts as its unit."""
+    """The value, and the unit as a list of standard spellings.
+
+    A number's base counts as its unit.
+    """
     if currency := re.match(r"\\?([$€£]) *", text):
         value, unit = _split_unit(text[currency.end() :], expected)
         return value, unit or [currency[1]]
@@ -144,7 +153,9 @@ def _unit(written: str, value: str, expected: bool) -> list[str]:
     tokens = _UNIT_TOKEN.findall(plain.replace(".", ""))
     if not tokens or value.count("{") != value.count("}"):
         return []
-    if not re.match(" *" + _FONT, written) and not _is_unit(tokens[0], value, expected or written[0] == " "):
+    is_set_as_text = re.match(" *" + _FONT, written)
+    set_apart = expected or written[0] == " "
+    if not is_set_as_text and not _is_unit(tokens[0], value, set_apart):
         return []
     unit = [_standard(token) for token in tokens]
     if unit[0] in ("^2", "^3"):  # square cm is cm^2
@@ -153,8 +164,12 @@ def _unit(written: str, value: str, expected: bool) -> list[str]:
 
 
 def _is_unit(letters: str, value: str, set_apart: bool) -> bool:
-    """Whether bare letters after a value are a unit. They are in 2 s, 2km and 2 eggs, but not in 2s, 2 x or 2xy."""
-    if unicodedata.category(letters[0]) == "Lo":  # a script with no capitals, in which no variable is written
+    """Whether bare letters after a value are a unit.
+
+    They are in 2 s, 2km and 2 eggs, but not in 2s, 2 x or 2xy.
+    """
+    # A script with no capitals, in which no variable is written.
+    if unicodedata.category(letters[0]) == "Lo":
         return True
     after_a_number = set_apart and _number(value) is not None
     if len(letters) == 1 and letters.isalpha():
@@ -168,6 +183,7 @@ def _is_unit(letters: str, value: str, set_apart: bool) -> bool:
 
 
 def _standard(token: str) -> str:
-    if len(token) > 3 or token in ("hrs", "lbs"):  # in a short symbol each letter counts: ms, mW, MW
+    # In a short symbol each letter counts: ms, mW, MW.
+    if len(token) > 3 or token in ("hrs", "lbs"):
         token = token.lower().removesuffix("s")
     return _SAME_UNIT.get(token, token)

@@ -11,7 +11,8 @@ from .replies import final_text, without_thoughts
 SPARE_WORDS = 5
 LONG_WINDED = 0.25
 
-# Where no space sets a word apart, an answer is sought letter by letter. Korean joins particles to its words.
+# Where no space sets a word apart, an answer is sought letter by letter. Korean joins particles to
+# its words.
 _LETTERS_IN_A_WORD = {
     **dict.fromkeys(["CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "HANGUL"], 2),
     **dict.fromkeys(["THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"], 3),
@@ -39,7 +40,10 @@ def _brevity(said: list[str], wanted: list[str]) -> float:
 
 
 def _words(text: str) -> list[str]:
-    """A number is one word, with its sign and its decimals. A word keeps its accents and vowel signs."""
+    """A number is one word, with its sign and its decimals.
+
+    A word keeps its accents and vowel signs.
+    """
     text = unicodedata.normalize("NFKC", text).replace("İ", "i").replace("−", "-").casefold()
     kinds = "".join(map(_kind, text))
     words = [text[found.start() : found.end()] for found in _WORD.finditer(kinds)]

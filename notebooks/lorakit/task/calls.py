@@ -1,6 +1,7 @@
 """Runs a function off the caller's event loop, and against a clock.
 
-Plain functions each get a thread. Async ones share one event loop, so they can share a client or a semaphore.
+Plain functions each get a thread. Async ones share one event loop, so they can share a client or a
+semaphore.
 """
 
 import asyncio
@@ -25,7 +26,10 @@ _loop_lock = threading.Lock()
 
 
 async def call_tool(tool: Callable[..., Any], arguments: Any, timeout_s: float) -> tuple[str, str]:
-    """The tool's answer, and the rollout's ending if there was none. Nothing that it raises can end the run."""
+    """The tool's answer, and the rollout's ending if there was none.
+
+    Nothing that it raises can end the run.
+    """
     deadline = asyncio.timeout(timeout_s)
     try:
         async with deadline:
@@ -76,8 +80,16 @@ async def off_this_loop(call: Callable[[], Any]) -> Any:
         result = _unwrap(await asyncio.wrap_future(outcome))
     finally:
         if not outcome.done():  # an endless loop would slow every other rollout
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-    return _unwrap(await asyncio.wrap_future(_on_users_loop(result))) if inspect.isawaitable(result) else result
+            _interrupt(thread)
+    if inspect.isawaitable(result):
+        return _unwrap(await asyncio.wrap_future(_on_users_loop(result)))
+    return result
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Raises SystemExit in it, at its next line of Python."""
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
 
 def awaited(result: Any) -> Any:
@@ -102,7 +114,8 @@ def _unwrap(outcome: _Outcome) -> Any:
         return result
     if isinstance(error, Exception | SystemExit):
         raise error
-    # CancelledError or KeyboardInterrupt would pass for the caller's own, and nobody would catch the others.
+    # CancelledError or KeyboardInterrupt would pass for the caller's own, and nobody would catch
+    # the others.
     raise RuntimeError(f"it raised {type(error).__name__}").with_traceback(error.__traceback__)
 
 

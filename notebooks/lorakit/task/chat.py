@@ -1,4 +1,7 @@
-"""One rollout, turn by turn. Training, the checks, `filter` and evaluation all prompt and read a model this way."""
+"""One rollout, turn by turn.
+
+Training, the checks, `filter` and evaluation all prompt and read a model this way.
+"""
 
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,7 +29,8 @@ class Chat:
 
     tokenizer: Any
     stops: tuple[int, ...]
-    parse: Callable[[Any, list[int], list[int]], Message] | None = None  # of the tokenizer, the reply and its prompt
+    # Takes the tokenizer, the reply and its prompt.
+    parse: Callable[[Any, list[int], list[int]], Message] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     room: int = sys.maxsize  # for a prompt
     most_rounds: int | None = None  # of tool calls
@@ -43,7 +47,10 @@ class Chat:
         return self.tokenizer.apply_chat_template(messages, **options, **self.template_options)
 
     def message(self, ids: list[int], prompt_ids: list[int]) -> Message:
-        """The reply as a reward reads it. A thought is never its `content`, even one that was cut off."""
+        """The reply as a reward reads it.
+
+        A thought is never its `content`, even one that was cut off.
+        """
         message = self._read(ids, prompt_ids)
         if message.get("reasoning_content") or not self.opens_a_thought(prompt_ids):
             return message
@@ -69,7 +76,8 @@ class Chat:
         assert self.parse
         try:
             message = self.parse(self.tokenizer, ids, prompt_ids)
-            to_json(message)  # refuses a call with a lone surrogate, or nested too deeply to be sent on
+            # Refuses a call with a lone surrogate, or nested too deeply to be sent on.
+            to_json(message)
         except (RecursionError, ValueError):
             return self._unparsed(ids)
         return message | {"content": message["content"].strip()}
@@ -79,7 +87,10 @@ class Chat:
 
 
 class Turn(NamedTuple):
-    """What one request was sent and got back. The last three are known only of a replica's reply."""
+    """What one request was sent and got back.
+
+    The last three are known only of a replica's reply.
+    """
 
     prompt_ids: list[int]
     ids: list[int]
@@ -88,7 +99,8 @@ class Turn(NamedTuple):
     version: int = 0
 
 
-CallTool = Callable[[str, Any], Awaitable[tuple[str, str]]]  # of a name and arguments: the answer, and any ending
+# Takes a name and arguments. Gives the answer, and the rollout's ending if the tool failed.
+CallTool = Callable[[str, Any], Awaitable[tuple[str, str]]]
 
 
 class Conversation:
@@ -108,10 +120,15 @@ class Conversation:
         self.ending = ""
         self.next_prompt: list[int] | None = None
         self._ask()
-        if self.ending:  # an environment's first words left no room, and a reward still needs a message
+        # An environment's first words left no room, and a reward still needs a message.
+        if self.ending:
             self.completion.append({"role": "assistant", "content": ""})
 
-    async def hold(self, generate: Callable[[list[int]], Awaitable[Turn]], call_tool: CallTool | None = None) -> Self:
+    async def hold(
+        self,
+        generate: Callable[[list[int]], Awaitable[Turn]],
+        call_tool: CallTool | None = None,
+    ) -> Self:
         while self.next_prompt:
             wanted = self.add(await generate(self.next_prompt))
             if wanted and call_tool:

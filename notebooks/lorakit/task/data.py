@@ -21,7 +21,8 @@ ASK_FOR_BOX = "\n\nWork it out, then give the final answer in \\boxed{}."
 TRLS_OWN_NAMES = ("prompt", "prompts", "completion", "completions", "completion_ids", "answer")
 PROGRESS_EVERY = 50_000
 _TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average):?\s*", re.IGNORECASE)
-_WORKING = re.compile(r"\A.*^####", re.DOTALL | re.MULTILINE)  # in GSM8K, the answer follows that mark
+# In GSM8K, the answer follows that mark.
+_WORKING = re.compile(r"\A.*^####", re.DOTALL | re.MULTILINE)
 _TEMPLATED = re.compile(
     r"<[|｜](?:im_start|start_header_id|start|user|assistant|User|Assistant)[|｜]>|<start_of_turn>|<\|turn>|\[INST\]"
     r"|### Response:|User:(?s:.*)Assistant:|Human:(?s:.*)Assistant:|USER:(?s:.*)ASSISTANT:"
@@ -47,8 +48,8 @@ def load_problems(
 ) -> list[Problem]:
     """Read a JSON Lines, JSON, CSV or Parquet file, or a data set on the Hub. docs/data.md has the rules.
 
-    With `own_reward` the other columns are kept, and the set need have no answers unless `also_boxed` is set.
-    `empty_prompts` is for an environment, which may write the whole prompt.
+    With `own_reward` the other columns are kept, and the set need have no answers unless
+    `also_boxed` is set. `empty_prompts` is for an environment, which may write the whole prompt.
     `say` gets progress lines, warnings, and the names of columns that are left out.
     """
     reader = _RowReader(
@@ -114,7 +115,8 @@ class _RowReader:
         if self.answer_column:
             return [_name(self.answer_column)]
         usual = ["answer", "reward_model.ground_truth"]
-        return [*usual, "final_answer"] if self.boxed else usual  # a reward of one's own gets it under that name
+        # A reward of one's own gets final_answer as a column.
+        return [*usual, "final_answer"] if self.boxed else usual
 
     def read(self, row: Any) -> Problem:
         if not isinstance(row, dict):
@@ -127,12 +129,14 @@ class _RowReader:
             answer = _WORKING.sub("", answer)
         _refuse_a_total(prompt or next(iter(row.values())), answer)
 
-        is_bare = like_gsm8k or _name(prompt_key) == "problem" or (is_question and not self.prompt_column)
+        found_a_question = is_question and not self.prompt_column
+        is_bare = like_gsm8k or found_a_question or _name(prompt_key) == "problem"
         problem: Problem = {"prompt": self._messages(row, prompt, is_bare)}
         if answer_key:
             problem["answer"] = _answer(answer_key, answer, self.boxed)
         problem |= self._other_columns(row, prompt_key, answer_key)
-        json.dumps(problem, ensure_ascii=False).encode()  # JSON can spell text that no tokenizer or record takes
+        # JSON can spell text that no tokenizer or record takes.
+        json.dumps(problem, ensure_ascii=False).encode()
         return problem
 
     def _messages(self, row: Row, prompt: Any, is_bare: bool) -> list[Message]:
@@ -165,7 +169,10 @@ def save_problems(problems: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 
 def _answer(name: str, answer: Any, boxed: bool) -> Any:
-    """Text, a number or a list of them becomes text as typed. All else is for an own reward, and stays as it is."""
+    """Text, a number or a list of them becomes text as typed.
+
+    All else is for an own reward, and stays as it is.
+    """
     texts = [_as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
     if texts and all(texts):
         return texts if isinstance(answer, list) else texts[0]
@@ -212,7 +219,10 @@ def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
 
 
 def _pick(row: Any, names: Sequence[str]) -> tuple[str, Any]:
-    """The first of these columns that the row fills, in any letter case. `a.b` may be the field b of the column a."""
+    """The first of these columns that the row fills, in any letter case.
+
+    `a.b` may be the field b of the column a.
+    """
     keys = _keys_by_name(tuple(row)) if isinstance(row, dict) else {}
     for name in names:
         if name in keys and row[keys[name]] not in (None, ""):
@@ -231,7 +241,8 @@ def _filled(row: Row) -> list[str]:
 
 def _refuse_a_total(label: Any, answer: Any) -> None:
     is_labelled = isinstance(label, str) and _TOTAL.fullmatch(label)
-    if is_labelled and not any(map(str.isalpha, _as_text(answer))):  # in a word list, "sum" is a prompt
+    # In a word list, "sum" is a prompt.
+    if is_labelled and not any(map(str.isalpha, _as_text(answer))):
         raise InputError(f"{label.strip()!r} looks like a spreadsheet's total, and is no problem. Delete the row.")
 
 
@@ -245,4 +256,5 @@ def _what_is_there(row: Row, value: Any, setting: str) -> str:
         filled = sorted(_filled(row))
         return f"The row fills only {filled}. Fill it in, delete the row, or name another column with {setting}."
     by_column = all(isinstance(each, dict) for each in row.values())
-    return f"It holds {value!r:.80}." + (' With pandas, save with orient="records".' if by_column else "")
+    cure = ' With pandas, save with orient="records".' if by_column else ""
+    return f"It holds {value!r:.80}.{cure}"

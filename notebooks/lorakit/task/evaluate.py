@@ -31,14 +31,20 @@ class Answer(NamedTuple):
     correct: bool
 
 
-def load_policy(model: str | Path, adapter: str | Path | None = None, revision: str | None = None) -> tuple[Any, Any]:
+def load_policy(
+    model: str | Path,
+    adapter: str | Path | None = None,
+    revision: str | None = None,
+) -> tuple[Any, Any]:
     """A model in float32, with the adapter if one is named, and its tokenizer, with the adapter's template if any."""
     revision = revision or _revision_trained_on(model, adapter)
     policy = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
     if adapter is not None:
-        policy = PeftModel.from_pretrained(policy, adapter, torch_device="cpu")  # or PEFT would go through a GPU
-        if template := cached_file(adapter, "chat_template.jinja", _raise_exceptions_for_missing_entries=False):
+        # Unless it is told the device, PEFT goes through a GPU.
+        policy = PeftModel.from_pretrained(policy, adapter, torch_device="cpu")
+        template = cached_file(adapter, "chat_template.jinja", _raise_exceptions_for_missing_entries=False)
+        if template:
             tokenizer.chat_template = Path(template).read_text(encoding="utf-8")
     return policy.eval(), tokenizer
 
@@ -54,7 +60,8 @@ def merge_adapter(model: str | Path, adapter: str | Path, out: str | Path) -> No
     if holds_something and not (is_an_earlier_merge and runfolder.is_untouched(out)):
         raise InputError(f"{out} already holds files, which the merged model would overwrite. Choose a new folder.")
     policy, tokenizer = load_policy(model, adapter)
-    staged = out.with_name(f".{out.name}.tmp")  # an interrupt leaves nothing that the next call would refuse
+    # An interrupt leaves nothing that the next call would refuse.
+    staged = out.with_name(f".{out.name}.tmp")
     shutil.rmtree(staged, ignore_errors=True)
     policy.merge_and_unload().save_pretrained(staged)
     tokenizer.save_pretrained(staged)
@@ -85,7 +92,10 @@ def sample_answers(
     temperature: float = 1.0,
     reward: Callable[..., Any] | None = None,
 ) -> list[list[Answer]]:
-    """For each problem, `samples` answers. One is correct if the reward, by default the boxed one, is at least 0.5."""
+    """For each problem, `samples` answers.
+
+    One is correct if the reward, by default the boxed one, is at least 0.5.
+    """
     sizes: dict[str, Any] = {"samples": samples, "max_tokens": max_tokens, "batch_size": batch_size}
     groups = sample_tries(policy, tokenizer, problems, seed=seed, temperature=temperature, reward=reward, **sizes)
     return [[Answer(one.completion, one.solved) for one in group] for group in groups]
@@ -120,7 +130,12 @@ def sample_tries(
     return groups
 
 
-def pass_rates(policy: Any, tokenizer: Any, problems: Sequence[Problem], **sampling: Any) -> list[float]:
+def pass_rates(
+    policy: Any,
+    tokenizer: Any,
+    problems: Sequence[Problem],
+    **sampling: Any,
+) -> list[float]:
     """The share of right answers for each problem. Takes the options of `sample_answers`."""
     groups = sample_answers(policy, tokenizer, problems, **sampling)
     return [sum(answer.correct for answer in group) / len(group) for group in groups]

@@ -15,7 +15,8 @@ class Doubt(NamedTuple):
 
     pattern: re.Pattern[str]
     complaint: str
-    refused_above: float  # a share of the answers. Fewer may be meant as they stand, and draw a warning
+    # A share of the answers. Fewer may be meant as they stand, and draw a warning.
+    refused_above: float
 
 
 _MARKED = re.compile(
@@ -29,8 +30,10 @@ _TWO_NUMBERS = re.compile(  # 1250,5 and 1.250,5 and 1 234, but not 1,234 or the
 _GROUPED_BY_POINTS = re.compile(r"^-?[1-9]\d{0,2}(?:\.\d{3})+$")
 _TWO_DATES = re.compile(r"^(?:0?\d|1[0-2])([/.-])(?:0?\d|1[0-2])\1\d\d(?:\d\d)?$")
 _PROSE = re.compile(
-    r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"  # four words, with little between them
-    r"|^\W*(?:[^\W\d_]{2,} )*[^\W\d_]{2,}(?::[\s\d*]| is | are | [^\W\d_]{2,} \W{0,2}\d)"  # Total: 4, She has 4
+    # Four words, with little between them.
+    r"(?<![\w\\])(?:[^\W\d_]{2,}[,.;:]?\s+(?:\S+\s+)?){3}[^\W\d_]{2}"
+    # Total: 4, She has 4.
+    r"|^\W*(?:[^\W\d_]{2,} )*[^\W\d_]{2,}(?::[\s\d*]| is | are | [^\W\d_]{2,} \W{0,2}\d)"
 )
 _OBJECT = re.compile(r"""^\[?\{\s*["']""")
 
@@ -45,7 +48,10 @@ _DOUBTS = (
 
 
 def check_gold_answers(answers: Iterable[str | list[str]]) -> list[str]:
-    """Raises InputError if right replies would earn nothing. Returns a warning for each lesser doubt."""
+    """Raises InputError if right replies would earn nothing.
+
+    Returns a warning for each lesser doubt.
+    """
     golds = [gold for answer in answers for gold in ([answer] if isinstance(answer, str) else answer)]
     texts = [gold for gold in golds if not gold.isalnum()]
     if unboxable := [text for text in texts if not _can_be_boxed(text)]:

@@ -37,7 +37,8 @@ class Evaluator:
         evaluator.wait()
         evaluator.require(last_step)  # a run without that score is not finished
 
-    A snapshot stays on disk until it is scored, and for as long as a resume could make it the best again.
+    A snapshot stays on disk until it is scored, and for as long as a resume could make it the best
+    again.
     """
 
     def __init__(self, recipe: Recipe, out: Path, server: str, chat: Chat) -> None:
@@ -56,7 +57,8 @@ class Evaluator:
         self._rows = scores.with_outages_marked(runfolder.read_rows(self._out / runfolder.EVAL))
         self._write([])
         scored = {row["step"] for row in self._rows}
-        if (best := best_step(self._rows)) is not None:  # a finished run goes on, and its snapshots are gone
+        # A finished run goes on, and its snapshots are gone.
+        if (best := best_step(self._rows)) is not None:
             self._snapshot_if_missing(best, self._out / runfolder.BEST)
         last = self._recipe.steps
         if last not in scored:  # `steps` was lowered to a checkpoint's
@@ -113,9 +115,11 @@ class Evaluator:
 
     def _tries(self, snapshot: Path) -> list[list[scores.Try]]:
         task = self._task = self._task or Task(self._recipe, self._chat)
+        work = remote.try_on_replicas(task, self._recipe, self._problems, self._server, snapshot)
         try:
-            return asyncio.run(remote.try_on_replicas(task, self._recipe, self._problems, self._server, snapshot))
-        except Exception:  # the user's code may have crashed or hung, so the next try starts it anew
+            return asyncio.run(work)
+        except Exception:
+            # The user's code may have crashed or hung, so the next try starts it anew.
             task.close()
             self._task = None
             raise
@@ -124,7 +128,8 @@ class Evaluator:
         rows = sorted([*self._rows, {"step": step, **figures}], key=lambda row: row["step"])
         self._rows = scores.with_outages_marked(rows)
         examples = []
-        for number, (group, problem) in enumerate(zip(groups[:PROBLEMS_RECORDED], self._problems, strict=False)):
+        for number, group in enumerate(groups[:PROBLEMS_RECORDED]):
+            problem = self._problems[number]
             about = {"step": step, "problem": number, "prompt": as_text(problem["prompt"])}
             if "answer" in problem:
                 about["answer"] = problem["answer"]
@@ -152,7 +157,8 @@ class Evaluator:
             run.keep_best(snapshots[best], model_card(run, best))
         self._best_step = best
 
-        # A resume forgets the rows after the last checkpoint, so any of these may be the best again.
+        # A resume forgets the rows after the last checkpoint, so any of these may be the best
+        # again.
         checkpoint = runfolder.step_of(run.last_checkpoint)
         safe = sum(row["step"] <= checkpoint for row in self._rows)
         could_be_best = {_leader(self._rows[:count]) for count in range(safe, len(self._rows) + 1)}
@@ -166,7 +172,8 @@ class Evaluator:
         return {_step_of(folder): folder for folder in sorted(folders, key=_step_of)}
 
     def _snapshot_if_missing(self, step: int, adapter: Path) -> None:
-        if step in self._snapshots() or not all((adapter / name).exists() for name in runfolder.ADAPTER_FILES):
+        is_whole = all((adapter / name).exists() for name in runfolder.ADAPTER_FILES)
+        if step in self._snapshots() or not is_whole:
             return
         snapshot = snapshot_folder(self._out, step, 0)
         for name in runfolder.ADAPTER_FILES:
@@ -180,7 +187,10 @@ def snapshot_folder(out: Path, step: int, attempt: int) -> Path:
 
 
 def best_step(rows: list[Row]) -> int | None:
-    """The step of `best-adapter`. The untrained adapter cannot win just because the latest has no reliable score."""
+    """The step of `best-adapter`.
+
+    The untrained adapter cannot win just because the latest has no reliable score.
+    """
     leader = _leader(rows)
     return None if leader == 0 and not scores.is_reliable(rows[-1]) else leader
 

@@ -31,7 +31,10 @@ def that_fit(
     most_left_out: float = MOST_LEFT_OUT,
     **options: Any,
 ) -> list[Problem]:
-    """Leave out prompts with no room for a completion, which a replica would refuse. `options` are the template's."""
+    """Leave out prompts with no room for a completion, which a replica would refuse.
+
+    `options` are the template's.
+    """
     room = context - max_tokens
     lengths: list[int] = []
     is_byte_level = _is_byte_level(tokenizer)
@@ -66,7 +69,10 @@ def _too_long(lengths: list[int], context: int, max_tokens: int) -> str:
 def _lengths(
     batch: Sequence[Problem], tokenizer: Any, room: int, is_byte_level: bool, options: dict[str, Any]
 ) -> list[int]:
-    """In tokens. A length may be overstated if it fits all the same, and is an estimate if it is huge."""
+    """In tokens.
+
+    A length may be overstated if it fits all the same, and is an estimate if it is huge.
+    """
     chats = [problem["prompt"] for problem in batch]
     apply = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False, **options)
     texts = apply(chats, tokenize=False)
@@ -74,7 +80,8 @@ def _lengths(
         return sizes
     if sum(map(len, texts)) <= CHARACTERS_AT_ONCE:
         return [len(ids) for ids in apply(chats)]
-    return [_length_if_huge(text, tokenizer, room) or len(apply(chat)) for text, chat in zip(texts, chats, strict=True)]
+    estimates = [_length_if_huge(text, tokenizer, room) for text in texts]
+    return [estimate or len(apply(chat)) for estimate, chat in zip(estimates, chats, strict=True)]
 
 
 def _length_if_huge(text: str, tokenizer: Any, room: int) -> int:
@@ -94,7 +101,12 @@ def _sizes_in_bytes(texts: list[str], room: int) -> list[int]:
     return sizes if max(sizes) <= room and unicodedata.is_normalized("NFC", "\n".join(texts)) else []
 
 
-def _refuse_if_it_raises(problem: Problem, tokenizer: Any, number: int, options: dict[str, Any]) -> None:
+def _refuse_if_it_raises(
+    problem: Problem,
+    tokenizer: Any,
+    number: int,
+    options: dict[str, Any],
+) -> None:
     try:
         prompt_ids(tokenizer, problem, tokenize=False, **options)
     except Exception as error:
@@ -109,6 +121,7 @@ def _is_byte_level(tokenizer: Any) -> bool:
     keeps_text = type(backend.normalizer).__name__ in ("NoneType", "NFC")
     keeps_specials = not (tokenizer.sanitize_control_tokens or tokenizer.split_special_tokens)
     described = json.loads(backend.pre_tokenizer.__getstate__())
-    steps = [step for step in described.get("pretokenizers", [described]) if step["type"] not in ("Digits", "Split")]
+    all_steps = described.get("pretokenizers", [described])
+    steps = [step for step in all_steps if step["type"] not in ("Digits", "Split")]
     mappings = [(step["type"], step.get("add_prefix_space")) for step in steps]
     return keeps_text and keeps_specials and mappings == [("ByteLevel", False)]

@@ -49,7 +49,10 @@ def _is_a_helper(file: Path, main: Path) -> bool:
 
 
 def installed_name(file: Path) -> str:
-    """The module's name, if the file is part of an installed package. That need not be on this machine."""
+    """The module's name, if the file is part of an installed package.
+
+    That need not be on this machine.
+    """
     places = [place for place, part in enumerate(file.parts) if part in _INSTALLED]
     return _dotted(Path(*file.parts[places[-1] + 1 :])) if places else ""
 
@@ -69,8 +72,8 @@ def _dotted(file: Path) -> str:
 class Loader:
     """Runs each file once, so its rewards and tools share their module. It changes `sys.path` for good.
 
-    A process that `multiprocessing` spawns gets that path, and imports the module of its function by name.
-    So a lone file gets an alias in `scratch`, which must last as long as this process.
+    A process that `multiprocessing` spawns gets that path, and imports the module of its function
+    by name. So a lone file gets an alias in `scratch`, which must last as long as this process.
     """
 
     def __init__(self, scratch: Path) -> None:
@@ -96,9 +99,11 @@ class Loader:
         name = self._alias(file) if root == file.parent else _dotted(file.relative_to(root))
         self._forget_other_folders_modules(root)
         importlib.invalidate_caches()
-        # After the standard library, or a file such as `code.py` would hide that module from every other package.
+        # After the standard library, or a file such as `code.py` would hide that module from every
+        # other package.
         place = self._after_the_standard_library
-        sys.path[place:place] = map(str, dict.fromkeys([root, file.parent]))  # the second, as for any script
+        # A file in a package may still import its neighbours by their bare names, as a script does.
+        sys.path[place:place] = map(str, dict.fromkeys([root, file.parent]))
         return importlib.import_module(name)
 
     def _alias(self, file: Path) -> str:
@@ -112,6 +117,7 @@ class Loader:
         for name, module in list(sys.modules.items()):
             top = name.partition(".")[0]
             file = Path(getattr(module, "__file__", None) or "")
-            is_anothers = any(file == other / f"{top}.py" or file.is_relative_to(other / top) for other in others)
-            if is_anothers and ((root / f"{top}.py").exists() or (root / top).is_dir()):
+            came_from = [file == other / f"{top}.py" or other / top in file.parents for other in others]
+            is_here_too = (root / f"{top}.py").exists() or (root / top).is_dir()
+            if any(came_from) and is_here_too:
                 del sys.modules[name]

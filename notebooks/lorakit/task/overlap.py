@@ -7,7 +7,10 @@ from .lengths import Problem
 
 
 def are_among(
-    problems: Sequence[Problem], others: Sequence[Problem], has_environment: bool, suffixes: Sequence[str] = ()
+    problems: Sequence[Problem],
+    others: Sequence[Problem],
+    has_environment: bool,
+    suffixes: Sequence[str] = (),
 ) -> list[bool]:
     """For each problem, whether one of the others asks the same.
 

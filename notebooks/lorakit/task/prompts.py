@@ -16,8 +16,16 @@ _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _THE_MODELS_ROLES = ("assistant", "model", "gpt", "bot")
 
 
-def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "", may_be_empty: bool = False) -> list[Message]:
-    """The messages, or none if the cell is no prompt. `suffix_for_text` serves plain text that has no other suffix."""
+def to_messages(
+    prompt: Any,
+    suffix: str,
+    suffix_for_text: str = "",
+    may_be_empty: bool = False,
+) -> list[Message]:
+    """The messages, or none if the cell is no prompt.
+
+    `suffix_for_text` serves plain text that has no other suffix.
+    """
     if isinstance(prompt, str) and _WRITTEN_OUT.match(prompt):
         prompt = _read_written_out(prompt)
     if isinstance(prompt, str) and (prompt.strip() or may_be_empty):
@@ -34,7 +42,8 @@ def to_messages(prompt: Any, suffix: str, suffix_for_text: str = "", may_be_empt
     asked = [message for message in messages if message["role"] == "user"]
     if suffix and not asked:
         raise InputError("prompt_suffix goes on the last message with the role `user`, and this prompt has none.")
-    if suffix and not asked[-1]["content"].endswith(suffix):  # the prompts that `filter` saves have it already
+    # The prompts that `filter` saves have it already.
+    if suffix and not asked[-1]["content"].endswith(suffix):
         asked[-1]["content"] += suffix
     return messages
 
@@ -68,7 +77,8 @@ def _message(written: Any) -> Message:
 
 
 def _text_of(part: Any) -> str:
-    if not (isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)):
+    is_text = isinstance(part, dict) and part.get("type", "text") == "text"
+    if not is_text or not isinstance(part.get("text"), str):
         raise InputError(f"only text can be trained on, and a message has the part {part!r:.80}. Remove it.")
     return part["text"]
 

@@ -23,7 +23,12 @@ WAITS_S = (0.5, 1, 2, 4, 8, 16, 16, 16)  # between the tries of an evaluation's 
 
 
 async def complete(
-    session: aiohttp.ClientSession, server: str, recipe: Recipe, model: str, prompt: list[int], stops: Sequence[int]
+    session: aiohttp.ClientSession,
+    server: str,
+    recipe: Recipe,
+    model: str,
+    prompt: list[int],
+    stops: Sequence[int],
 ) -> Turn:
     """One try. Every setting is sent, or a replica could take the model's own default for it."""
     body = {
@@ -54,12 +59,17 @@ async def complete(
 async def try_on_replicas(
     task: Task, recipe: Recipe, problems: Sequence[Problem], server: str, adapter: Path
 ) -> list[list[Try]]:
-    """Each problem's tries with this adapter, which is loaded for the purpose. `recipe` is the held-out one."""
-    name = f"lorasync-eval-{secrets.token_hex(4)}-once"  # never like TRL's: a retired one of those gets newer weights
+    """Each problem's tries with this adapter, which is loaded for the purpose.
+
+    `recipe` is the held-out one.
+    """
+    # Never a name like TRL's: a retired one of those gets newer weights.
+    name = f"lorasync-eval-{secrets.token_hex(4)}-once"
     connector, headers = aiohttp.TCPConnector(limit=0), {"X-Lorasync-Purpose": "eval"}
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
         try:
-            await _post(session, f"{server}/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(adapter)})
+            load = {"lora_name": name, "lora_path": str(adapter)}
+            await _post(session, f"{server}/v1/load_lora_adapter", load)
             one_try = functools.partial(complete, session, server, recipe, name, stops=task.chat.stops)
             groups = await _play_all(task, recipe, problems, functools.partial(_patiently, one_try))
         finally:
@@ -90,7 +100,12 @@ async def _patiently(one_try: Generate, prompt: list[int]) -> Turn:
     return await one_try(prompt)
 
 
-async def _post(session: aiohttp.ClientSession, url: str, body: Any, timeout_s: Any = None) -> aiohttp.ClientResponse:
+async def _post(
+    session: aiohttp.ClientSession,
+    url: str,
+    body: Any,
+    timeout_s: Any = None,
+) -> aiohttp.ClientResponse:
     """Raises RunError if the request itself is refused, and aiohttp's errors for trouble that may pass."""
     limit = aiohttp.ClientTimeout(total=timeout_s or REQUEST_TIMEOUT_S)
     async with session.post(url, json=body, timeout=limit) as response:

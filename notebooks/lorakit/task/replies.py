@@ -27,7 +27,8 @@ def load_tokenizer(model: str, revision: str | None = None) -> tuple[Any, tuple[
     try:
         generation = GenerationConfig.from_pretrained(model, revision=revision)
     except OSError:  # the file is optional
-        generation = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model, revision=revision))
+        config = AutoConfig.from_pretrained(model, revision=revision)
+        generation = GenerationConfig.from_model_config(config)
     return tokenizer, stop_tokens(tokenizer, generation)
 
 
@@ -37,8 +38,16 @@ def until_stop(ids: Sequence[int], stops: Collection[int]) -> list[int]:
     return list(ids[:end])
 
 
-def as_written(tokenizer: Any, ids: Sequence[int], stops: Collection[int], prompt_ids: Sequence[int] = ()) -> str:
-    """The reply to its last space, without its stop token. Decoded alone, it could lose a space at its start."""
+def as_written(
+    tokenizer: Any,
+    ids: Sequence[int],
+    stops: Collection[int],
+    prompt_ids: Sequence[int] = (),
+) -> str:
+    """The reply to its last space, without its stop token.
+
+    Decoded alone, it could lose a space at its start.
+    """
     words = ids[:-1] if ids and ids[-1] in stops else ids
     context = list(prompt_ids[-_CONTEXT:])
     before = tokenizer.decode(context, clean_up_tokenization_spaces=False)
@@ -69,9 +78,11 @@ def as_text(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _said(message: Mapping[str, Any]) -> str:
-    parts = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+    thought = message.get("reasoning_content")
+    parts = [f"<think>{thought}</think>"] if thought else []
     parts.append(str(message["content"]))
     for call in message.get("tool_calls") or []:
         function = call.get("function", call)
-        parts.append(f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})")
+        arguments = json.dumps(function.get("arguments"), ensure_ascii=False)
+        parts.append(f"{function.get('name')}({arguments})")
     return "\n".join(filter(None, parts))

@@ -17,7 +17,10 @@ def grader_failures() -> int:
 
 
 def last_boxed(text: str) -> str | None:
-    r"""What the last `\boxed{...}` outside the model's thinking holds. None if there is none, or it never closes."""
+    r"""What the last `\boxed{...}` outside the model's thinking holds.
+
+    None if there is none, or it never closes.
+    """
     text = without_thoughts(text)
     openings = list(re.finditer(r"\\boxed\s*\{", text))
     if not openings:

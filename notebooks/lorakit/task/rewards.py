@@ -28,7 +28,11 @@ class Rewards:
     def __init__(self, terms: Sequence[Term], solved_by: str = "") -> None:
         self._terms, self._solved_by = terms, solved_by
 
-    async def values(self, problem: Mapping[str, Any], talks: Sequence[Conversation]) -> dict[str, Values]:
+    async def values(
+        self,
+        problem: Mapping[str, Any],
+        talks: Sequence[Conversation],
+    ) -> dict[str, Values]:
         """Each term's, unweighted."""
         columns = columns_for(problem, talks)
         return {term.name: await term.score(columns) for term in self._terms}
@@ -56,7 +60,10 @@ class Rewards:
 
 
 def try_of(
-    talk: Conversation, reward: float | None, deciding: float | None, terms: dict[str, float | None] | None = None
+    talk: Conversation,
+    reward: float | None,
+    deciding: float | None,
+    terms: dict[str, float | None] | None = None,
 ) -> Try:
     right = (deciding or 0) >= SOLVED
     return Try(as_text(talk.completion), reward, len(talk.ids), talk.ending, talk.replica, terms, right)
@@ -65,19 +72,23 @@ def try_of(
 def weighted_sum(values: Mapping[str, Values], weights: Mapping[str, float], size: int) -> Values:
     """A term that is None for the whole group does not apply to this problem, and is dropped.
 
-    A reply for which another term is None gets no sum. A part of one would rank it below replies that are no better.
+    A reply for which another term is None gets no sum. A part of one would rank it below replies
+    that are no better.
     """
     counted = [name for name in values if weights[name] and values[name].count(None) < size]
     totals: Values = []
     for reply in range(size):
-        parts = [weights[name] * value for name in counted if (value := values[name][reply]) is not None]
-        totals.append(sum(parts) if parts and len(parts) == len(counted) else None)
+        own = {name: values[name][reply] for name in counted}
+        parts = [weights[name] * value for name, value in own.items() if value is not None]
+        is_whole = parts and len(parts) == len(counted)
+        totals.append(sum(parts) if is_whole else None)
     return totals
 
 
 def columns_for(problem: Mapping[str, Any], talks: Sequence[Conversation]) -> dict[str, Any]:
     """What a reward is called with: lists, with an entry for each reply, as in TRL."""
-    columns = {name: [copy.deepcopy(value) for _ in talks] for name, value in problem.items() if name != "prompt"}
+    columns = {name: [copy.deepcopy(value) for _ in talks] for name, value in problem.items()}
+    del columns["prompt"]
     return {
         "prompts": [talk.prompt for talk in talks],  # an environment may open each one differently
         "completions": [talk.completion for talk in talks],

@@ -58,7 +58,10 @@ def play_groups(
 
 
 def _play_together(task: Task, problems: list[Problem], generate: _GenerateAll) -> list[Conversation]:
-    """The rollouts are played in the background. This thread, which Ctrl-C can reach, generates for all at once."""
+    """The rollouts are played in the background.
+
+    This thread, which Ctrl-C can reach, generates for all at once.
+    """
     news: queue.SimpleQueue[tuple[int, list[int], Future[Turn]] | None] = queue.SimpleQueue()
 
     def ask(number: int, prompt: list[int]) -> Awaitable[Turn]:

@@ -35,7 +35,10 @@ async def _grade_in_time(reward: Any, problem: Any, talks: Any, by: str) -> list
 
 
 def pass_at_k(tries: int, solved: int, k: int) -> float:
-    """The chance that k fresh tries hold a right one. Unbiased (Chen et al., 2021), unlike 1 - (1 - rate)^k."""
+    """The chance that k fresh tries hold a right one.
+
+    Unbiased (Chen et al., 2021), unlike 1 - (1 - rate)^k.
+    """
     return 1 - math.comb(tries - solved, k) / math.comb(tries, k)
 
 
@@ -68,7 +71,10 @@ def summarise(groups: Sequence[Sequence[Try]]) -> dict[str, Any]:
 
 
 def evaluation_row(groups: Sequence[Sequence[Try]], temperature: float) -> dict[str, Any]:
-    """What eval.jsonl and `lorasync eval` record. With `per_problem`, two scores can be compared in pairs."""
+    """What eval.jsonl and `lorasync eval` record.
+
+    With `per_problem`, two scores can be compared in pairs.
+    """
     per_problem = [_mean_reward(group) for group in groups]
     terms = _terms([one for group in groups for one in group])
     unscored = {f"unscored/{name}": values.count(None) / len(values) for name, values in terms.items()}
@@ -78,8 +84,9 @@ def evaluation_row(groups: Sequence[Sequence[Try]], temperature: float) -> dict[
 def with_outages_marked(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Evaluations of the same problems, with `reliable` judged by comparing them.
 
-    A reward that is None for a whole group drops out of the sum, which is right where it does not apply. So only
-    another evaluation can show a judge's outage: in this one, it scored under half as many replies.
+    A reward that is None for a whole group drops out of the sum, which is right where it does not
+    apply. So only another evaluation can show a judge's outage: in this one, it scored under half
+    as many replies.
     """
 
     def had_an_outage(row: dict[str, Any], key: str) -> bool:

@@ -10,14 +10,20 @@ from .prompts import to_messages, with_system_prompt
 
 
 def training_order(count: int, seed: int) -> list[int]:
-    """Which of the data set's problems a run puts first, second, and so on. TRL reads its data set in order."""
+    """Which of the data set's problems a run puts first, second, and so on.
+
+    TRL reads its data set in order.
+    """
     order = list(range(count))
     random.Random(seed).shuffle(order)
     return order
 
 
 def stored_problems(recipe: Recipe) -> list[Problem]:
-    """For a recipe whose `dataset` is a run's copy. They get this recipe's system prompt and suffix, not the run's."""
+    """For a recipe whose `dataset` is a run's copy.
+
+    They get this recipe's system prompt and suffix, not the run's.
+    """
     file = Path(recipe.dataset_source)
     made_with = Recipe(**runfolder.read_run(file.parent)["recipe"])
     problems = runfolder.read_rows(file)

@@ -1,6 +1,7 @@
 """Reads the rows of a data set, from a file or the Hub, each with the place that an error should name.
 
-`datasets` reads the Hub, but not the text formats: it guesses types, and would turn the answer 007 into 7.
+`datasets` reads the Hub, but not the text formats: it guesses types, and would turn the answer 007
+into 7.
 """
 
 import csv
@@ -41,7 +42,12 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_table(source: str | Path, known: Collection[str], split: str = "train", subset: str = "") -> Rows:
+def read_table(
+    source: str | Path,
+    known: Collection[str],
+    split: str = "train",
+    subset: str = "",
+) -> Rows:
     """`known` holds column names in lower case. They tell a CSV file's header and separator."""
     path = Path(source)
     suffix = path.suffix.lower()
@@ -61,7 +67,10 @@ def read_table(source: str | Path, known: Collection[str], split: str = "train",
 
 
 def _refuse_a_slice(source: str | Path, split: str) -> None:
-    """Only `load_dataset` knows `train[:80%]`. A split's bare name means nothing to a file, which is read whole."""
+    """Only `load_dataset` knows `train[:80%]`.
+
+    A split's bare name means nothing to a file, which is read whole.
+    """
     if not re.fullmatch(r"[\w.-]+", split):
         raise InputError(
             f"{source} is read whole, so the split {split!r} cannot be taken from it. "
@@ -78,7 +87,10 @@ def read_text(path: Path) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A cell as JSON can hold it. Raises ValueError if it is too deep to be sent to another process."""
+    """A cell as JSON can hold it.
+
+    Raises ValueError if it is too deep to be sent to another process.
+    """
     if isinstance(value, Number):
         return json.loads(value)
     if type(value) is str:
@@ -120,8 +132,10 @@ def _json(path: Path) -> Rows:
 def _csv(path: Path, known: Collection[str]) -> Rows:
     lines = (line[0] for line in _LINE.finditer(read_text(path)))
     top = list(itertools.islice(lines, LINES_BEFORE_A_HEADER + 1))
-    first, separator, header = find_header(path, top, known, " Name yours with prompt_column and answer_column.")
-    reader = csv.reader(itertools.chain(top[first:], lines), delimiter=separator, strict=True, skipinitialspace=True)
+    hint = " Name yours with prompt_column and answer_column."
+    first, separator, header = find_header(path, top, known, hint)
+    body = itertools.chain(top[first:], lines)
+    reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=True)
     start = first + 1  # a row may span lines
     try:
         for cells in reader:
@@ -130,14 +144,18 @@ def _csv(path: Path, known: Collection[str]) -> Rows:
                 raise csv.Error(f"it has more cells than the header names. Put quotes around text with {separator!r}")
             repeats_the_header = stripped[: len(header)] == header
             if any(stripped) and not repeats_the_header:
-                yield f"line {start}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield f"line {start}", row
             start = first + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: not a valid CSV row: {error}.") from None
 
 
 def find_header(path: Path, lines: list[str], known: Collection[str], hint: str = "") -> Header:
-    """The early line with the most known names. A title above it may hold one too, but has fewer cells."""
+    """The early line with the most known names.
+
+    A title above it may hold one too, but has fewer cells.
+    """
     candidates = [
         Header(number, separator, [name.strip() for name in cells])
         for number, line in enumerate(lines[: LINES_BEFORE_A_HEADER + 1], 1)
@@ -170,13 +188,17 @@ def _parquet(path: Path, known: Collection[str]) -> Rows:
     import pyarrow.parquet
 
     try:
-        yield from _numbered(_arrow(pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024), known))
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+        yield from _numbered(_arrow(batches, known))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
 def _arrow(batches: Iterable[Any], known: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Arrow gives all objects of a column the same keys. In prompts and answers, those that it filled are taken out."""
+    """Arrow gives all objects of a column the same keys.
+
+    In prompts and answers, those that it filled are taken out.
+    """
     padded = {name.partition(".")[0] for name in known}
     for batch in batches:
         columns = [(field.name, field.type, field.name.strip().lower() in padded) for field in batch.schema]

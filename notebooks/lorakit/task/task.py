@@ -28,14 +28,22 @@ class Task:
             talks = [await task.play(problem, generate) for _ in range(recipe.group_size)]
             tries = await task.grade(problem, talks)
 
-    The user's code runs in a `UserProcess`, which lives until `close`. Where it fails, both methods raise RewardError.
-    Any number of rollouts may be played at once. Groups are graded one after another.
+    The user's code runs in a `UserProcess`, which lives until `close`. Where it fails, both methods
+    raise RewardError. Any number of rollouts may be played at once. Groups are graded one after
+    another.
 
     `checking` is for made-up replies: NaN is refused, and what the code prints is not shown.
     `directory` is where that code starts, if not here.
     """
 
-    def __init__(self, recipe: Recipe, chat: Chat, *, checking: bool = False, directory: Path | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        chat: Chat,
+        *,
+        checking: bool = False,
+        directory: Path | None = None,
+    ) -> None:
         self.chat, self._recipe, self._checking = chat, recipe, checking
         self._built_in: dict[str, Any] = {"boxed": BoxedReward(recipe.max_tokens, chat.stops), "brief": brief}
 
@@ -55,7 +63,8 @@ class Task:
 
         weights = recipe.reward_weights or [1.0] * len(rewards)
         scorers = [functools.partial(self._score, source) for source in rewards]
-        self.rewards = Rewards(list(map(Term, _curve_names(rewards), scorers, weights)), recipe.solved_by)
+        terms = list(map(Term, _curve_names(rewards), scorers, weights))
+        self.rewards = Rewards(terms, recipe.solved_by)
 
     async def play(self, problem: Problem, generate: Generate) -> Conversation:
         """One whole rollout."""
@@ -63,14 +72,16 @@ class Task:
             return await Conversation(self.chat, problem["prompt"]).hold(generate)
         process, environment = self._process, self._recipe.environment
         await process.ready()
-        seat, prompt, tools = await timed(f"reset of {environment or 'the tools'}", process.ask("open", problem))
+        opening = process.ask("open", problem)
+        seat, prompt, tools = await timed(f"reset of {environment or 'the tools'}", opening)
 
         def call_tool(name: str, arguments: Any) -> Awaitable[tuple[str, str]]:
             return process.ask("call_tool", seat, name, arguments, self.chat.tool_timeout_s)
 
         talk = await Conversation(self.chat, prompt, tools).hold(generate, call_tool)
         reusable = talk.ending != "tool_timeout"  # that tool may still be changing its environment
-        talk.own_rewards = await timed(f"get_reward of {environment}", process.ask("close", seat, reusable))
+        closing = process.ask("close", seat, reusable)
+        talk.own_rewards = await timed(f"get_reward of {environment}", closing)
         return talk
 
     async def grade(self, problem: Mapping[str, Any], talks: Sequence[Conversation]) -> list[Try]:

@@ -11,8 +11,12 @@ _REPLY = {"role": "assistant", "content": "Rrrr"}
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
-    """The first control token that the template puts after a reply. A model that was tuned with it writes that one."""
-    for messages in ([_QUESTION, _REPLY], [_QUESTION, _REPLY, _QUESTION]):  # some mark only the next turn's start
+    """The first control token that the template puts after a reply.
+
+    A model that was tuned with it writes that one.
+    """
+    # Some templates mark only the next turn's start.
+    for messages in ([_QUESTION, _REPLY], [_QUESTION, _REPLY, _QUESTION]):
         after = _render(tokenizer, messages).partition(_REPLY["content"])[2]
         if tokens := _control_tokens(tokenizer, after):
             return tokens[0]
@@ -30,7 +34,8 @@ def refuse_templated(problems: Sequence[Problem], tokenizer: Any) -> None:
     def is_templated(text: str) -> bool:
         return bool(opening and opening in text) or bool(closing and text.rstrip().endswith(closing))
 
-    found = [number for number, problem in enumerate(problems, 1) if is_templated(problem["prompt"][-1]["content"])]
+    texts = (problem["prompt"][-1]["content"] for problem in problems)
+    found = [number for number, text in enumerate(texts, 1) if is_templated(text)]
     if found:
         raise InputError(
             f"{len(found):,} of the prompts, such as problem {found[0]}, hold the model's own chat template already "
@@ -42,7 +47,8 @@ def refuse_templated(problems: Sequence[Problem], tokenizer: Any) -> None:
 def _render(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    except Exception:  # there is no template, or it wants other messages. Both are reported where prompts are made
+    except Exception:
+        # There is no template, or it wants other messages. Both are reported where prompts are made.
         return ""
 
 

@@ -1,7 +1,8 @@
 """The program that runs the user's rewards, tools and environment. `user_process.py` starts it, and asks it things.
 
-It is as near to the user's own script as can be. Rewards run on the main thread, where signals work, and no torch is
-loaded, so a reward can fork. Tools and environments run side by side on other threads.
+It is as near to the user's own script as can be. Rewards run on the main thread, where signals
+work, and no torch is loaded, so a reward can fork. Tools and environments run side by side on other
+threads.
 """
 
 import contextlib
@@ -29,7 +30,10 @@ from .reward_calls import as_numbers, call_reward, with_python_names
 
 
 class Setup(NamedTuple):
-    """The first message. `secrets` are variables that the files see only while they are imported."""
+    """The first message.
+
+    `secrets` are variables that the files see only while they are imported.
+    """
 
     rewards: list[Source]
     tools: list[Source]
@@ -53,7 +57,10 @@ class _Seat(NamedTuple):
 
 
 class UsersCode:
-    """The loaded files. Each public method answers the request of that name, and raises only RewardError."""
+    """The loaded files.
+
+    Each public method answers the request of that name, and raises only RewardError.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -90,8 +97,9 @@ class UsersCode:
         prompt, environment = problem["prompt"], None
         if self._setup.environment:
             with _blaming("environment", self._setup.environment):
-                environment = self._idle.pop() if self._idle else await calls.off_this_loop(self._new_environment)
-                columns = with_python_names(copy.deepcopy(problem))  # it may use up what it is given
+                environment = await self._free_environment()
+                # It may use up what it is given.
+                columns = with_python_names(copy.deepcopy(problem))
                 observation = await calls.off_this_loop(lambda: environment.reset(**columns))
                 *earlier, last = prompt
                 words = last["content"] + ("" if observation is None else observation)
@@ -105,11 +113,20 @@ class UsersCode:
         self._seats[seat] = _Seat(dict(zip(names, tools, strict=True)), environment)
         return Opening(seat, prompt, schemas)
 
-    async def call_tool(self, seat: int, name: str, arguments: Any, timeout_s: float) -> tuple[str, str]:
+    async def call_tool(
+        self,
+        seat: int,
+        name: str,
+        arguments: Any,
+        timeout_s: float,
+    ) -> tuple[str, str]:
         return await calls.call_tool(self._seats[seat].tools[name], arguments, timeout_s)
 
     async def close(self, seat: int, reusable: bool) -> dict[str, float | None]:
-        """Frees the seat's environment for another conversation. Returns its reward, if it has one."""
+        """Frees the seat's environment for another conversation.
+
+        Returns its reward, if it has one.
+        """
         environment, rewards = self._seats.pop(seat).environment, {}
         if self._setup.environment and hasattr(environment, "get_reward"):
             with _blaming("environment", self._setup.environment):
@@ -118,6 +135,9 @@ class UsersCode:
         if environment is not None and reusable:
             self._idle.append(environment)
         return rewards
+
+    async def _free_environment(self) -> Any:
+        return self._idle.pop() if self._idle else await calls.off_this_loop(self._new_environment)
 
     def _schema(self, tool: Callable[..., Any]) -> dict[str, Any]:
         name = getattr(tool, "__name__", repr(tool))
@@ -135,7 +155,8 @@ def _json_schema(tool: Callable[..., Any]) -> dict[str, Any]:
 
     from transformers.utils import chat_template_utils
 
-    with patch.object(chat_template_utils, "is_torch_available", lambda: False):  # or it would import torch
+    # It would import torch, only to know the type hint of a tensor.
+    with patch.object(chat_template_utils, "is_torch_available", lambda: False):
         return chat_template_utils.get_json_schema(tool)
 
 
@@ -153,7 +174,10 @@ def _blaming(key: str, source: Source) -> Iterator[None]:
 
 
 class _Server(logging.Handler):
-    """Takes (number, method, arguments), and sends (kind, number, value). The kit's own warnings go back too."""
+    """Takes (number, method, arguments), and sends (kind, number, value).
+
+    The kit's own warnings go back too.
+    """
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(logging.WARNING)
@@ -206,7 +230,10 @@ class _Server(logging.Handler):
             self._connection.send((kind, number, value))
 
     def _put_off_the_end(self) -> None:
-        """Code that holds the interpreter's lock stops every clock here. The process then ends, with its stacks."""
+        """Code that holds the interpreter's lock stops every clock here.
+
+        The process then ends, with its stacks.
+        """
         while True:
             faulthandler.dump_traceback_later(self._setup.frozen_s, exit=True)
             time.sleep(min(1, self._setup.frozen_s / 4))

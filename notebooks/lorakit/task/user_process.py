@@ -1,4 +1,7 @@
-"""The one process in which the user's code runs, seen from outside. `user_host.py` is its program."""
+"""The one process in which the user's code runs, seen from outside.
+
+`user_host.py` is its program.
+"""
 
 import asyncio
 import contextlib
@@ -23,7 +26,8 @@ from .loading import Source
 
 log = logging.getLogger(__name__)
 
-HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+# What a Job is given. The user's files see them only while they are imported.
+_LOGINS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "SWANLAB_API_KEY")
 _OF_THE_KIT = ("LORASYNC_GATEWAY_TOKEN", "LORASYNC_RECEIVER_SECRET")
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OF_A_NOTEBOOK = ("MPLBACKEND",)
@@ -76,7 +80,7 @@ class UserProcess:
         self._undertaker = threading.Thread(target=self._bury, name="users-code-watcher", daemon=True)
         self._undertaker.start()
 
-        secrets = {name: os.environ[name] for name in HUB_TOKENS if name in os.environ}
+        secrets = {name: os.environ[name] for name in _LOGINS if name in os.environ}
         frozen_s = calls.HUNG_S + calls.SLOW_S
         self._send(user_host.Setup(rewards, tools, environment, secrets, self._scratch, frozen_s))
         self._loaded = self._request("load")
@@ -97,7 +101,8 @@ class UserProcess:
 
     def _request(self, method: str, *arguments: Any) -> Future[Any]:
         number, answer = next(self._numbers), Future[Any]()
-        answer.set_running_or_notify_cancel()  # so a caller that gives up cancels nothing for the others
+        # A running future cannot be cancelled, so a caller that gives up harms no other.
+        answer.set_running_or_notify_cancel()
         with self._ending:
             if self._obituary:
                 answer.set_exception(RewardError(self._obituary))
@@ -131,7 +136,8 @@ class UserProcess:
     def _bury(self) -> None:
         """The connection cannot tell of the end, since a fork of the process holds it open."""
         code = self._child.wait()
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second for an empty group
+        # macOS raises PermissionError for an empty group.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)
         shutil.rmtree(self._scratch, ignore_errors=True)
         with self._ending:
@@ -142,7 +148,7 @@ class UserProcess:
 
 def _variables(hidden: Collection[str]) -> dict[str, str]:
     """A model that a reward loads must not take the trainer's GPU or join its ranks."""
-    dropped = {*hidden, *HUB_TOKENS, *_OF_THE_KIT, *_OF_A_RANK, *_OF_A_NOTEBOOK}
+    dropped = {*hidden, *_LOGINS, *_OF_THE_KIT, *_OF_A_RANK, *_OF_A_NOTEBOOK}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     kept = {name: value for name, value in kept.items() if not name.startswith("TORCHELASTIC_")}
     return kept | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
