@@ -99,9 +99,3 @@ def progress(count: int, say: Say) -> OnGroup:
             say(str(bar))
 
     return on_group
-
-
-def __getattr__(name: str) -> Any:  # goes once the commands import these from their own files
-    from . import eval_command, filter_command
-
-    return getattr(filter_command if name == "filter_problems" else eval_command, name)
