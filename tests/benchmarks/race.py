@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import mean
 
 from lorakit.launch import load_recipe
-from lorakit.launch.task import load_task, try_in_this_process
+from lorakit.launch.scoring import try_in_this_process
+from lorakit.launch.task import load_task
 from lorakit.task.data import save_problems
 from lorakit.task.scores import summarise
 from support import ROOT

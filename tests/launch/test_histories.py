@@ -61,13 +61,15 @@ class History:
         return "finished"
 
     def kill(self):
-        self.renames_left = self.random.randrange(40)
+        if RunFolder(self.out).final_step >= self.steps:  # there must be something to cut short
+            self.steps = RunFolder(self.out).final_step + self.random.randint(1, 5)
+        self.renames_left = self.random.randrange(self.random.choice([10, 30, 60]))
         outcome = self.train()
         self.renames_left = None
         return outcome
 
     def change_steps(self):
-        self.steps = max(1, self.steps + self.random.choice([-4, -3, -1, 1, 3, 4]))
+        self.steps = max(1, self.steps + self.random.choice([-3, -1, 1, 2, 3, 4]))
 
     def ask_for_the_earlier_steps(self):
         self.steps = RunFolder(self.out).final_step or self.steps
