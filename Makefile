@@ -7,7 +7,7 @@ export LORASYNC_VLLM_PYTHON ?= $(CURDIR)/$(VLLM)/bin/python
 # $(call pip,FOLDER) is the installer of the environment in that folder.
 pip = VIRTUAL_ENV="$(CURDIR)/$1" PATH="$(CURDIR)/$1/bin:$$PATH" $(PIP)
 
-.PHONY: install run lab test lint test-vllm test-quick test-slow bench-env
+.PHONY: install run lab test lint test-vllm bench-env
 
 .DEFAULT_GOAL := install
 
@@ -32,13 +32,6 @@ lint: .venv/installed
 
 test-vllm: .venv/installed $(VLLM)/installed
 	$(BIN)/pytest -m vllm $(PYTEST_FLAGS)
-
-# Every test, in the two halves that .ci/run runs side by side.
-test-quick: .venv/installed
-	$(BIN)/pytest $(PYTEST_FLAGS)
-
-test-slow: .venv/installed $(VLLM)/installed
-	$(BIN)/pytest -m "slow or vllm" -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 bench-env: .venv/installed $(VLLM)/installed
 	$(call pip,$(VLLM)) install --quiet vllm-router==0.1.17

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import assume, given
@@ -189,8 +190,9 @@ def test_time_and_cost_follow_the_model_the_length_and_the_hardware(tmp_path):
     assert step_s() < step_s(**long) < 1.5 * step_s()  # token_budget fixes a step's tokens
     assert step_s(replica_flavor="l4x1") > 2 * step_s()
     assert step_s(model=small, expected_step_s=11) == 11
-    for published in ("run1", "run2"):  # run5's pace, scaled to the other runs whose step was published
-        assert step_s(published, expected_step_s=4.8 + 6.2 / 4) == pytest.approx(step_s(published), rel=0.3)
+    published = {name: step_s(name) for name in ("run1", "run2")}  # the other runs whose step was published
+    with mock.patch("lorakit.launch.jobs.cost.paced_by", return_value="run5"):
+        assert {name: step_s(name) for name in published} == pytest.approx(published, rel=0.3)
 
 
 def test_a_plan_says_what_it_could_not_check(tmp_path):

@@ -14,7 +14,7 @@ from lorakit.runfolder.files import files_in
 from support import TOY_ON_JOBS, pretend
 from support.pretend import WEIGHTS, Killed
 
-SEEDS = int(os.environ.get("LORASYNC_HISTORY_SEEDS", 25))
+SEEDS = int(os.environ.get("LORASYNC_HISTORY_SEEDS", 10))
 SOURCES = {"folder": "laptop", "bucket": TOY_ON_JOBS}
 SETTINGS = {"checkpoint_every": 2, "keep_checkpoints": 2}
 

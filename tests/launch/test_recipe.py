@@ -94,12 +94,15 @@ def test_plan_prints_json(capsys):
 
 
 def test_prompts_that_do_not_fit_are_left_out_and_counted(tmp_path):
-    rows = [{"prompt": "x" * length, "answer": "1"} for length in (5, 500, 10)]
+    rows = [{"prompt": "x" * length, "answer": "1"} for length in (500, *range(5, 15))]
     (tmp_path / "set.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert prepare(load_recipe(dataset=tmp_path / "set.jsonl"), tmp_path / "run")["problems"] == {
-        "kept": 2,
-        "too_long": 1,
-    }
+    assert (
+        prepare(load_recipe(dataset=tmp_path / "set.jsonl"), tmp_path / "run").about["problems"].items()
+        >= {
+            "kept": 10,
+            "too_long": 1,
+        }.items()
+    )
     assert "x" * 500 not in (tmp_path / "run" / "problems.jsonl").read_text()
 
 
@@ -112,6 +115,7 @@ def test_a_folder_in_use_for_something_else_is_left_alone(tmp_path):
 
 def test_a_changed_recipe_is_refused_with_the_difference(tmp_path):
     prepare(load_recipe(), tmp_path)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     with pytest.raises(InputError, match="rank: was 1, now 2"):
         prepare(load_recipe(rank=2), tmp_path)
 

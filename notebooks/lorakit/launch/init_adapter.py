@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..recipe import Recipe
 from ..runfolder import ADAPTER_FILES
 from ..task.layers import layer_shapes
+from ..train.targets import target_modules
 
 NOT_PLAIN_LORA = (
     *("use_dora", "use_rslora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
@@ -56,9 +57,9 @@ def _check_settings(config: dict, recipe: Recipe) -> None:
 def _check_layers(weights: Path, recipe: Recipe) -> None:
     from safetensors import safe_open
 
-    wanted = {}
+    wanted, targets = {}, target_modules(recipe)
     for layer, (inputs, outputs) in layer_shapes(recipe.model_source, recipe.model_revision).items():
-        if any(name == "all-linear" or f".{layer}".endswith(f".{name}") for name in recipe.target_modules):
+        if any(name == "all-linear" or f".{layer}".endswith(f".{name}") for name in targets):
             wanted[f"base_model.model.{layer}.lora_A.weight"] = [recipe.rank, inputs]
             wanted[f"base_model.model.{layer}.lora_B.weight"] = [outputs, recipe.rank]
     with safe_open(weights, "pt") as file:

@@ -49,7 +49,7 @@ def _on_jobs(recipe: Recipe, out: str | Path) -> dict[str, Any]:
         "differences": differences(recipe),
         "cost": asdict(cost),
         "paced_by": paced_by(recipe),
-        "unchecked": [*doubts, *unchecked(recipe), live],
+        "unchecked": [*unchecked(recipe), *doubts, live],
     }
 
 

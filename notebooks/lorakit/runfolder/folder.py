@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..keys import BUILT_IN, Copies, Recipe
+from ..keys import Copies, Recipe
 from . import names, older, seals
 from .files import as_lines, copy, digest, each_row, files_in, link_or_copy, move, write_json, write_text, writing
 from .names import ADAPTER_FILES, BEST, FINAL, RUN, WEIGHTS
@@ -86,9 +86,11 @@ class RunFolder:
         for key, part in {"model": names.MODEL, "init_adapter": names.INIT}.items():
             if any(name.startswith(f"{part}/") for name in about["inputs"]):
                 files[key] = folder / part
-        if about["recipe"]["model"] in BUILT_IN and (folder / names.MODEL).is_dir():  # a Job's kit has no toys
+        recipe = Recipe(**about["recipe"])
+        is_uploaded = recipe.backend == "jobs" and Path(recipe.model_source).is_absolute()  # a toy, for one
+        if is_uploaded and (folder / names.MODEL).is_dir():
             files["model"] = folder / names.MODEL
-        return Recipe(**about["recipe"]).with_copies(Copies(folder, files, about.get("model_revision")))
+        return recipe.with_copies(Copies(folder, files, about.get("model_revision")))
 
     @property
     def copies(self) -> dict[str, str]:

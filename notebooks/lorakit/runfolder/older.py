@@ -8,7 +8,7 @@ from typing import Any
 from ..keys import BUILT_IN, Recipe
 from ..presets import for_a_real_model
 from .files import digest, files_in, write_text
-from .names import CODE, EVAL_PROBLEMS, INIT, MODEL, PROBLEMS, REWARD, label_of
+from .names import CODE, EVAL_PROBLEMS, INIT, PROBLEMS, REWARD, label_of
 
 # `boxed` was once logged under its class's name, so a resumed run may have both.
 REWARD_NAMES = {"BoxedReward": "boxed"}
@@ -67,7 +67,7 @@ def as_begun(recipe: Recipe, stored: Recipe) -> Recipe:
 
 def _copies(folder: Path) -> dict[str, Path]:
     files = {REWARD: folder / REWARD} if (folder / REWARD).exists() else {}
-    for part in (CODE, INIT, MODEL):
+    for part in (CODE, INIT):
         files |= {f"{part}/{name}": file for name, file in files_in(folder / part).items()}
     return {name: file for name, file in files.items() if "__pycache__" not in name}
 
