@@ -136,7 +136,3 @@ def _abandon_a_blocked_loop(patience_s: float) -> None:
         with _loop_lock:
             if _background_loop("user") is loop:
                 _background_loop.cache_clear()
-
-
-def _give_process_to_users_code() -> None:
-    """Goes once the rollout worker uses `Task`."""

@@ -114,6 +114,3 @@ async def _post(
         return response
     kind = RunError if response.status < 500 else aiohttp.ClientError
     raise kind(f"POST {response.url.path}: {response.status} {text[:400]}")
-
-
-_complete = functools.partial(complete, stops=())  # goes once the rollout worker uses `Task`

@@ -11,11 +11,6 @@ from .brief import brief as brief
 from .replies import final_text, without_thoughts
 
 
-def grader_failures() -> int:
-    """How often math-verify's process has died or run out of time, for calls from this process."""
-    return algebra.grader.failures
-
-
 def last_boxed(text: str) -> str | None:
     r"""What the last `\boxed{...}` outside the model's thinking holds.
 

@@ -29,11 +29,6 @@ class Try(NamedTuple):
         return (self.reward or 0) >= SOLVED if self.right is None else self.right
 
 
-async def _grade_in_time(reward: Any, problem: Any, talks: Any, by: str) -> list[Try]:
-    """Goes once the rollout worker uses `Task`."""
-    return await talks[0].task.grade(problem, talks)
-
-
 def pass_at_k(tries: int, solved: int, k: int) -> float:
     """The chance that k fresh tries hold a right one.
 
