@@ -5,9 +5,6 @@ from importlib import import_module, util
 
 from . import __version__
 
-_KIT = "lorakit"
-_NEEDS_THE_KIT = f"needs the package {_KIT}: install the whole project, with `pip install .` in its top folder."
-
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
@@ -15,9 +12,10 @@ def main(argv: list[str] | None = None) -> int:
         from .proxy.command import main as proxy
 
         return proxy(argv[1:], prog="lorasync proxy")
-    if not util.find_spec(_KIT):
-        print(f"{__package__} {__version__} has one command, `proxy`. Any other {_NEEDS_THE_KIT}", file=sys.stderr)
+    if not util.find_spec("lorakit"):
+        others = "needs the package lorakit: install the whole project, with `pip install .` in its top folder."
+        print(f"{__package__} {__version__} has one command, `proxy`. Any other {others}", file=sys.stderr)
         return 0 if argv in (["--version"], ["--help"], ["-h"]) else 2
     if __package__ != "lorasync":
         print(f"This command uses the installed kit, with its own sync and proxy, not {__package__}.", file=sys.stderr)
-    return import_module(f"{_KIT}.launch.commands").main(argv)
+    return import_module("lorakit.launch.commands").main(argv)

@@ -1,15 +1,16 @@
-"""Puts the proxy's parts together, and starts and stops them."""
+"""Puts a sync behind the proxy's routes, and starts and stops them."""
 
 import asyncio
+import dataclasses
 import threading
 from concurrent.futures import Future
 from typing import Self
 
 from aiohttp import web
 
-from ..sync import Broadcast, Fleet, Pause, Replica
-from ..sync.courier import secret_for
-from ..sync.replica import new_session
+from ..sync import Sync
+from ..sync.fleet import Event
+from ..sync.settings import Settings
 from .config import ProxyConfig
 from .forward import Forwarder
 from .records import Records
@@ -35,11 +36,16 @@ class Proxy:
         self.config, self._port = config, port
         self.records = Records(config.records)
         self.router = Router(len(config.replicas), config.routing, imbalance=config.imbalance)
+        settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Settings)}
+        self.sync = Sync(config.replicas, config.token_for, **settings)
 
     async def __aenter__(self) -> Self:
-        self._assemble()
-        routes = Routes(self.fleet, self.broadcast, self.pause, self.watcher, self.records)
-        app = routes.app(self._forwarder, self.config.max_body_bytes)
+        sync, config = self.sync, self.config
+        sync.start(self._note)
+        self.fleet, self.broadcast = sync.fleet, sync.broadcast
+        self.rollout_watcher = RolloutWatcher(sync, config, self.records)
+        self._forwarder = Forwarder(sync, self.router, self.records)
+        app = Routes(sync, self.records).app(self._forwarder, config.max_body_bytes)
         # With handler_cancellation a client's disconnect reaches the replica, which then stops.
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
         await self._runner.setup()
@@ -49,20 +55,14 @@ class Proxy:
             await self.__aexit__()
             raise
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
-        for replica in self.fleet.replicas:
-            self.fleet.spawn(self.watcher.watch(replica))
-        if path := self.config.replicas_file:
-            roster = Roster(path, self.config, self.fleet)
-            self.fleet.spawn(self.fleet.repeat(self._add_newcomers, self.config.poll_s, roster))
-        self.fleet.spawn(self.fleet.repeat(self._flush, 1.0))
+        if config.replicas_file:
+            self.fleet.repeat(Roster(config.replicas_file, sync).add_newcomers, config.poll_s)
+        self.fleet.repeat(self._flush, 1.0)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self.pause.active:
-            await self.pause.resume()
         await self._runner.cleanup()
-        await self.fleet.close()
-        await self._session.close()
+        await self.sync.close()
         await self._flush()
 
     def __enter__(self) -> Self:
@@ -71,7 +71,7 @@ class Proxy:
         async def serve() -> None:
             try:
                 async with self:
-                    await self.watcher.first_look()
+                    await self.sync.watcher.first_look()
                     started.set_result(None)
                     await asyncio.wrap_future(self._stop)
             except Exception as error:
@@ -91,38 +91,13 @@ class Proxy:
         self._stop.set_result(None)
         self._thread.join()
 
-    def _assemble(self) -> None:
-        config, router, records = self.config, self.router, self.records
-        self._session = new_session()
-        self.fleet = Fleet([], records.event)
-        self.pause = Pause(self.fleet, config.sync == "overlap", config.pause_lease_s)
-        self.broadcast = Broadcast(
-            self.fleet,
-            self.pause,
-            load_timeout_s=config.load_timeout_s,
-            grace_s=config.grace_s,
-            retry_s=config.retry_s,
-            check_policy=config.check_policy,
-            secret=secret_for(config.transport),
-        )
-        for url in config.replicas:  # before the watcher is made, so that /health waits for these
-            self._add_replica(url)
-        self.watcher = RolloutWatcher(config, self.fleet, self.broadcast, self.pause, router, records)
-        self.pool = self.watcher  # its earlier name
-        self._forwarder = Forwarder(self.fleet, self.broadcast, router, records)
-
-    def _add_replica(self, url: str) -> Replica:
-        replicas = self.fleet.replicas
-        replica = Replica(len(replicas), url, self._session, self.config.token_for(url))
-        replicas.append(replica)
-        self.router.replicas = len(replicas)
-        return replica
-
-    async def _add_newcomers(self, roster: Roster) -> None:
-        for url in roster.newcomers():
-            replica = self._add_replica(url)
-            self.fleet.spawn(self.watcher.watch(replica))
-            self.fleet.event("joined", replica, url=url)
+    def _note(self, event: Event) -> None:
+        self.records.add("sync", event)
+        if event["event"] == "up":
+            self.rollout_watcher.watch(self.fleet.replicas[event["replica"]])
+            sizes = [info.get("cache_config", "block_size") or 16 for info in self.fleet.info.values()]
+            self.router.replicas, self.router.block_size = len(self.fleet.replicas), min(sizes)
+            self.router.forget(event["replica"])  # its cache may be gone
 
     async def _flush(self) -> None:
         self._forwarder.abandoned.report()

@@ -1,7 +1,7 @@
-"""Reads the few fields that the proxy needs. The bytes themselves are forwarded as they came."""
+"""Reads the few fields that the proxy needs. All but the model's name is forwarded as it came."""
 
 import functools
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,30 +14,41 @@ class BadRequest(Exception):
     """The body cannot be what the route expects."""
 
 
-class Rollout(NamedTuple):
-    """What routing needs of a request."""
+class Rollout(msgspec.Struct, kw_only=True):
+    """What routing needs of a request. Each route has a subclass."""
 
-    model: str | None
-    prompt: Prompt
-    cache_salt: str | None
-
-
-class _Common(msgspec.Struct, kw_only=True):
     model: str | None = None
     cache_salt: str | None = None
 
+    def beginning(self) -> Prompt:
+        raise NotImplementedError
 
-class _Completion(_Common):
+
+class _Completion(Rollout):
     prompt: msgspec.Raw
 
+    def beginning(self) -> Prompt:
+        return _prompt(bytes(self.prompt))
 
-class _Chat(_Common):
+
+class _Chat(Rollout):
     messages: list[dict[str, Any]]
     tools: Any = None
 
+    def beginning(self) -> Prompt:
+        # In the template's order, so that a next turn starts with the text of this one.
+        parts = [self.tools, *self.messages] if self.tools else self.messages
+        return b"".join(msgspec.json.encode(part, order="sorted") for part in parts).decode()
 
-class _Generate(_Common):
+
+class _Generate(Rollout):
     token_ids: list[int]
+
+    def beginning(self) -> Prompt:
+        return self.token_ids
+
+
+ROLLOUT_ROUTES = {"/v1/completions": _Completion, "/v1/chat/completions": _Chat, "/inference/v1/generate": _Generate}
 
 
 class Load(msgspec.Struct):
@@ -47,22 +58,12 @@ class Load(msgspec.Struct):
     lora_path: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
-class Unload(msgspec.Struct):
-    """The body of /v1/unload_lora_adapter."""
-
-    lora_name: str
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
 class Usage(msgspec.Struct):
     """A reply's token counts."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: dict[str, Any] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -90,27 +91,6 @@ def _prompt(text: bytes) -> Prompt:
             return decode(text, Annotated[list[Prompt], msgspec.Meta(min_length=1)])[0]
         except BadRequest:
             raise BadRequest(f"{single}, in `prompt`") from None
-
-
-def _completion(body: bytes) -> Rollout:
-    request = decode(body, _Completion)
-    return Rollout(request.model, _prompt(bytes(request.prompt)), request.cache_salt)
-
-
-def _chat(body: bytes) -> Rollout:
-    request = decode(body, _Chat)
-    # In the template's order, so that a next turn starts with the text of this one.
-    parts = [request.tools, *request.messages] if request.tools else request.messages
-    text = b"".join(msgspec.json.encode(part, order="sorted") for part in parts).decode()
-    return Rollout(request.model, text, request.cache_salt)
-
-
-def _generate(body: bytes) -> Rollout:
-    request = decode(body, _Generate)
-    return Rollout(request.model, request.token_ids, request.cache_salt)
-
-
-ROLLOUT_ROUTES = {"/v1/completions": _completion, "/v1/chat/completions": _chat, "/inference/v1/generate": _generate}
 
 
 def usage(reply: bytes) -> Usage:

@@ -86,7 +86,7 @@ def allow_many_connections() -> None:
 async def _serve(config: ProxyConfig, port: int) -> int:
     async with Proxy(config, port) as proxy:
         logging.info("Proxy for %d replicas on %s", len(config.replicas), proxy.url)
-        watcher = proxy.watcher
+        watcher = proxy.sync.watcher
         failed = proxy.fleet.until(lambda: watcher.startup_errors and not watcher.unseen, None)
         ending = asyncio.create_task(failed)
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

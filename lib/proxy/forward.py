@@ -6,15 +6,18 @@ from collections.abc import Collection
 from typing import Any
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from yarl import URL
 
-from ..sync import Broadcast, Fleet, Replica
-from ..sync.replica import TRANSPORT_ERRORS, Standing, Trouble, describe
+from ..sync import Sync
+from ..sync.replica import TRANSPORT_ERRORS, Replica, Standing, Trouble, describe
+from ..sync.versions import Version
 from . import bodies
-from .records import OPEN_AFTER_S, Abandoned, Records
+from .abandoned import OPEN_AFTER_S, Abandoned
+from .records import Records
 from .router import Decision, Router
-from .targets import Target, Targets
+from .targets import Target, find, known
 
 WAIT_FOR_A_COPY_S = 15.0
 EXTRA_TRIES = 3
@@ -36,22 +39,21 @@ class _TakenBack(Trouble):
 class Forwarder:
     """Sends each rollout to one replica, and to another if that fails."""
 
-    def __init__(self, fleet: Fleet, broadcast: Broadcast, router: Router, records: Records) -> None:
-        self._fleet, self._broadcast = fleet, broadcast
+    def __init__(self, sync: Sync, router: Router, records: Records) -> None:
+        self._sync, self._fleet = sync, sync.fleet
         self._router, self._records = router, records
-        self._targets = Targets(fleet, broadcast)
-        self.abandoned = self.losses = Abandoned(fleet, records)  # the second is its earlier name
+        self.abandoned = Abandoned(sync, records)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        rollout = bodies.ROLLOUT_ROUTES[request.path](body)
+        rollout = bodies.decode(body, bodies.ROLLOUT_ROUTES[request.path])
         is_eval = request.headers.get("X-Lorasync-Purpose") == "eval"
         failures: dict[Replica, str] = {}
         for attempt in range(1, len(self._fleet.replicas) + EXTRA_TRIES + 1):
-            target = self._targets.find(rollout.model)
+            target = find(self._sync, rollout.model)
             if failures.keys() >= set(target.replicas):  # nobody is left who has not failed
                 await self._wait(rollout.model, 0.1 * attempt if target.replicas else 0)
-                target = self._targets.find(rollout.model)
+                target = find(self._sync, rollout.model)
             if not target.replicas:
                 return self._nobody(rollout.model)
             if is_eval and target.model != rollout.model:  # a score of other weights would be wrong
@@ -69,10 +71,14 @@ class Forwarder:
             try:
                 response = await self._send(request, body, replica, target, row)
             except Trouble as trouble:
+                if trouble.ours:
+                    self._fleet.warn_once(f"A rollout could not be sent: {trouble}")
+                    return error_reply(503, f"The proxy could not send the rollout: {trouble}")
                 failures[replica] = str(trouble)
                 self._note_failure(replica, trouble, time.monotonic() - started)
             else:
                 row.update(tries=attempt, status=response.status, seconds=round(time.monotonic() - started, 4))
+                self.abandoned.note_answer(replica, row["seconds"])
                 self._record(row)
                 return response
         reasons = [f"{replica}: {why}" for replica, why in failures.items()]
@@ -80,12 +86,15 @@ class Forwarder:
 
     async def _wait(self, model: str | None, back_off_s: float) -> None:
         """Back off, and then wait for a copy if one is on its way."""
-        fleet, targets = self._fleet, self._targets
+        sync, fleet = self._sync, self._fleet
+
+        def is_settled() -> bool:
+            return bool(find(sync, model).replicas) or not (fleet.up and known(sync, model))
+
         await asyncio.sleep(back_off_s)
-        while targets.known(model):
-            settled = await fleet.until(lambda: targets.find(model).replicas or not fleet.up, WAIT_FOR_A_COPY_S)
+        while not await fleet.until(is_settled, WAIT_FOR_A_COPY_S):
             # A copy cannot be checked during a pause, and a slow load makes a long one.
-            if settled or not any(replica.paused for replica in fleet.up):
+            if not any(replica.paused for replica in fleet.up):
                 return
 
     def _route(self, rollout: bodies.Rollout, target: Target, failed: Collection[Replica]) -> Decision:
@@ -93,17 +102,16 @@ class Forwarder:
         trusted = [replica for replica in untried if replica.standing is Standing.UP]
         choices = trusted or untried or target.replicas
         load = {replica.index: len(replica.rollouts) for replica in choices}
-        weights = target.version.serial if target.version else target.model
-        return self._router.route(rollout.prompt, load, namespace=(weights, rollout.cache_salt))
+        weights = target.version.id if target.version else target.model
+        return self._router.route(rollout.beginning(), load, namespace=(weights, rollout.cache_salt))
 
     def _nobody(self, model: str | None) -> web.Response:
-        if self._targets.surely_unknown(model):
-            return error_reply(404, f"The model `{str(model)[:256]}` does not exist.")
-        reasons = [
-            f"{replica}: {'does not serve it yet' if replica.up else replica.why_down}"
-            for replica in self._fleet.replicas
-        ]
-        return error_reply(503, f"No replica can serve this rollout now. {'; '.join(reasons)}")
+        if self._fleet.up and not known(self._sync, model):
+            cause = "This proxy serves only what was loaded through it since it started"
+            return error_reply(404, f"The model `{str(model)[:256]}` does not exist. {cause}.")
+        broadcast = self._sync.broadcast
+        why = broadcast.why_lacking(broadcast.live.get(model or ""))
+        return error_reply(503, f"No replica can serve this rollout now. {why}")
 
     async def _send(
         self, request: web.Request, body: bytes, replica: Replica, target: Target, row: dict[str, Any]
@@ -112,8 +120,9 @@ class Forwarder:
         query = request.rel_url.raw_query_string
         url = URL(replica.url + request.path + (f"?{query}" if query else ""), encoded=True)
         headers = {"X-Lorasync-Replica": str(replica.index)}
+        if target.version:
+            body = bodies.with_model(body, target.version.model)
         if "asked_for" in row:
-            body = bodies.with_model(body, str(target.model))
             headers["X-Lorasync-Served-Model"] = URL.build(path=str(target.model)).raw_path
         stream, started = None, time.monotonic()
         try:
@@ -124,7 +133,9 @@ class Forwarder:
                     headers["Content-Type"] = kind
                     if reply.status == 200 and kind.startswith("text/event-stream"):
                         stream = web.StreamResponse(headers=headers)
-                        await _relay(request, reply, stream)
+                        async for line in reply.content:
+                            await stream.prepare(request)  # until then, the rollout can be retried
+                            await stream.write(_renamed(line, target.version))
                         replica.note_answer()
                         return stream
                     content = await reply.read()
@@ -143,30 +154,33 @@ class Forwarder:
         replica.note_answer()
         details = usage.prompt_tokens_details
         row["prompt_tokens"] = usage.prompt_tokens
-        row["cached_tokens"] = details and details.cached_tokens
+        row["cached_tokens"] = details and details.get("cached_tokens")
         row["completion_tokens"] = usage.completion_tokens
-        return web.Response(body=content, headers=headers)
+        return web.Response(body=_renamed(content, target.version), headers=headers)
 
     def _refusal(self, replica: Replica, target: Target, status: int, content: bytes) -> web.Response:
         """Pass on what vLLM holds against the request itself. All else is trouble that may pass."""
         reply = replica.reply(status, content)
         invalid = status in (400, 422) and reply.error
         if invalid or status == 413 or reply.no_such_route:
-            if reply._masked(reply.text) != reply.text:
+            if reply.masked(reply.text) != reply.text:
                 return error_reply(status, str(reply))
             return web.Response(status=status, text=reply.text, content_type="application/json")
         if status == 404 and reply.error and target.version:
-            self._broadcast.lost(target.version, replica)
+            self._sync.broadcast.lost(target.version, replica)
         raise Trouble(str(reply))
 
     def _note_failure(self, replica: Replica, trouble: Trouble, age_s: float) -> None:
         self._records.counts["retried", replica.index] += 1
-        replica._note_failure()
+        replica.note_failure()
         taken_back = isinstance(trouble, _TakenBack)
         connected = not isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
         aborted = trouble.status == 200
-        if taken_back or aborted or (connected and age_s >= OPEN_AFTER_S):
+        if taken_back or aborted:
             self.abandoned.add(replica, age_s, by_proxy=taken_back)
+        elif connected and age_s >= OPEN_AFTER_S:
+            self.abandoned.add(replica, age_s, by_proxy=False)
+            self.abandoned.note_cut(replica, age_s)
 
     def _record(self, row: dict[str, Any]) -> None:
         counts, replica = self._records.counts, row["replica"]
@@ -177,9 +191,8 @@ class Forwarder:
         self._records.add("routing", row)
 
 
-async def _relay(request: web.Request, reply: aiohttp.ClientResponse, stream: web.StreamResponse) -> None:
-    chunk = await reply.content.readany()  # until this is sent on, the rollout can still be retried
-    await stream.prepare(request)
-    while chunk:
-        await stream.write(chunk)
-        chunk = await reply.content.readany()
+def _renamed(reply: bytes, version: Version | None) -> bytes:
+    """A reply names its model once, and the client knows only its own name for it."""
+    if not version:
+        return reply
+    return reply.replace(b'"%b"' % version.model.encode(), msgspec.json.encode(version.name), 1)

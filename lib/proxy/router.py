@@ -70,9 +70,6 @@ class Router:
         self._last = -1
         self._latest: tuple[object, list[int]] = None, []
 
-    def __len__(self) -> int:
-        return len(self._served_by)
-
     def route(self, prompt: Sequence[int] | str, load: Mapping[int, int], namespace: Hashable = None) -> Decision:
         """`load` is the requests open on each eligible replica. `namespace` separates caches."""
         if self.rule == "round_robin":

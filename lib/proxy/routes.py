@@ -3,30 +3,27 @@
 import asyncio
 import contextlib
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..sync import Broadcast, Fleet, LoadError, Pause, Replica
-from ..sync.replica import Trouble
+from ..sync import LoadError, Sync
+from ..sync.checks import LOOPBACK
+from ..sync.replica import Replica, Trouble, object_with
 from ..sync.versions import is_eval
 from . import bodies, metrics
 from .forward import Forwarder, error_reply
 from .records import Records
-from .watch import RolloutWatcher
+from .tenant import Tenant
 
 
-@dataclass
 class Routes:
-    """The handlers. They keep no state of their own."""
+    """The handlers of all but rollouts."""
 
-    fleet: Fleet
-    broadcast: Broadcast
-    pause: Pause
-    pool: RolloutWatcher  # the field keeps its released name
-    records: Records
+    def __init__(self, sync: Sync, records: Records) -> None:
+        self.fleet, self.broadcast, self.pause = sync.fleet, sync.broadcast, sync.pause
+        self.watcher, self.records, self._tenant = sync.watcher, records, Tenant(sync)
 
     def app(self, forwarder: Forwarder, max_body_bytes: int) -> web.Application:
         app = web.Application(middlewares=[_errors_as_replies], client_max_size=max_body_bytes)
@@ -49,20 +46,18 @@ class Routes:
     async def _load(self, request: web.Request) -> web.Response:
         body = bodies.decode(await request.read(), bodies.Load)
         name = body.lora_name
-        if any(name == info.model for info in self.fleet.info.values()):
+        if any(replica.is_base(name) for replica in self.fleet.replicas):
             raise bodies.BadRequest("An adapter cannot take the base model's name.")
         # The pause belongs to the trainer's sync, and an evaluation's load is no part of that.
         lease = contextlib.nullcontext() if is_eval(name) else self.pause.during_load()
-        try:
-            with lease:
-                # Shielded: a load stopped halfway would be neither live nor undone.
-                await asyncio.shield(self.fleet.spawn(self.broadcast.load(name, body.lora_path)))
-        except LoadError as error:  # never 404, which TRL reports as a missing environment variable
-            return error_reply(400 if error.permanent else 504, str(error))
+        with lease:
+            await self._tenant.admit(body.lora_path)
+            # Shielded: a load stopped halfway would be neither live nor undone.
+            await asyncio.shield(self.fleet.spawn(self.broadcast.load(name, body.lora_path)))
         return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
 
     async def _unload(self, request: web.Request) -> web.Response:
-        name = bodies.decode(await request.read(), bodies.Unload).lora_name
+        name = bodies.decode(await request.read(), object_with("lora_name", str)).lora_name
         if not await self.broadcast.unload(name):
             return error_reply(404, f"The lora adapter '{name[:256]}' cannot be found.")
         return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
@@ -74,14 +69,17 @@ class Routes:
         return web.json_response({"status": "paused"})
 
     async def _resume(self, _: web.Request) -> web.Response:
+        was_paused = self.pause.active
         await asyncio.shield(self.fleet.spawn(self.pause.resume()))
+        if was_paused:
+            await self.broadcast.confirm()
         return web.json_response({"status": "resumed"})
 
     async def _is_paused(self, _: web.Request) -> web.Response:
         return web.json_response({"is_paused": self.pause.active})
 
     async def _health(self, _: web.Request) -> web.Response:
-        if not await self.fleet.until(lambda: not self.pool.unseen, timeout=2):
+        if not await self.fleet.until(lambda: not self.watcher.unseen, timeout=2):
             raise Trouble("The start-up checks are still running.")
         self._up()
         return web.Response()
@@ -95,8 +93,7 @@ class Routes:
 
     async def _models(self, _: web.Request) -> web.Response:
         replica, live = self._spokesman(), self.broadcast.live
-        ours = live.keys() | self.broadcast.retired.keys()
-        cards = [card for name, card in replica.listed.items() if name not in ours]
+        cards = [card for name, card in replica.listed.items() if replica.is_base(name)]
         common = {"object": "model", "parent": self.fleet.info[replica].model, "max_model_len": None}
         cards += [{"id": v.name, "root": v.path, **common} for v in live.values() if v.holders()]
         return web.json_response({"object": "list", "data": cards})
@@ -136,8 +133,8 @@ class Routes:
         }
 
     def _up(self) -> list[Replica]:
-        if self.pool.startup_errors:
-            raise Trouble("; ".join(self.pool.startup_errors.values()))
+        if self.watcher.startup_errors:
+            raise Trouble("; ".join(self.watcher.startup_errors.values()))
         if not self.fleet.up:
             reasons = [f"{replica}: {replica.why_down}" for replica in self.fleet.replicas]
             raise Trouble("No replica is up. " + "; ".join(reasons))
@@ -148,8 +145,20 @@ class Routes:
         return (self.fleet.up or list(self.fleet.info) or self._up())[0]
 
 
+def from_a_web_page(request: web.Request) -> str | None:
+    """Why to refuse it. Any page can post to a loopback port, or point its own name there."""
+    if "Origin" in request.headers:
+        return "A request with an Origin comes from a web page, and is refused."
+    host, _, _port = request.headers.get("Host", "localhost").partition(":")
+    if host.lower() not in LOOPBACK:
+        return "The Host must be 127.0.0.1 or localhost, since a web page could point any other here."
+    return None
+
+
 @web.middleware
 async def _errors_as_replies(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if refusal := from_a_web_page(request):
+        return error_reply(403, refusal)
     limit, size = request.client_max_size, request.content_length or 0
     try:
         if size > limit:  # refused unread
@@ -157,6 +166,8 @@ async def _errors_as_replies(request: web.Request, handler: Handler) -> web.Stre
         return await handler(request)
     except bodies.BadRequest as error:
         return error_reply(400, str(error))
+    except LoadError as error:  # never 404, which TRL reports as a missing environment variable
+        return error_reply(400 if error.permanent else 504, str(error))
     except web.HTTPRequestEntityTooLarge:
         return error_reply(413, f"The request body is over the limit of {limit} bytes.")
     except web.HTTPClientError as error:

@@ -1,25 +1,27 @@
 """Keeps every replica's adapters in step with the trainer's. Imports nothing from outside itself.
 
-The invariant: a rollout for a live version goes only to a replica that acknowledged the latest load
-of that name.
+The invariant: a rollout gets the weights that its own client last loaded under that name, or an
+error that names the cause.
 """
 
-import sys
-from collections.abc import Sequence
-from typing import Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-from . import courier, policy_check
 from .broadcast import Broadcast
-from .checks import Expected, Misconfigured, _header_safe, check_urls
-from .fleet import Fleet
+from .checks import Misconfigured, check_token, check_urls
+from .courier import Direct, secret_for
+from .delivery import SharedFolder
+from .fleet import Event, Fleet
 from .install import LoadError
 from .pause import Pause
 from .replica import Replica, new_session
+from .settings import Expected, Settings
 from .versions import lora_rank_limit, slots_needed
 from .watch import Watcher
 
 __all__ = ["Expected", "LoadError", "Misconfigured", "Sync", "lora_rank_limit", "slots_needed"]
-__all__ += ["Broadcast", "Fleet", "Pause", "Replica", "Watcher"]  # the parts, which the proxy is built from too
+
+Token = str | Callable[[str], str | None] | None  # for every replica, or by its URL
 
 
 class Sync:
@@ -29,48 +31,62 @@ class Sync:
             await sync.load("v1", "/shared/v1")
             url = sync.servers("v1")[0]
 
-    Entering raises Misconfigured if a replica has the wrong flags. Inside, any that comes back empty is refilled.
+    Entering raises Misconfigured if a replica has the wrong flags. Inside, any that comes back
+    empty is refilled. `more` are other `Settings`, such as `transport`.
     """
 
-    def __init__(
-        self,
-        urls: Sequence[str],
-        token: str | None = None,
-        expected: Expected | None = None,
-        transport: Literal["bucket", "direct"] = "bucket",
-        load_timeout_s: float = 300.0,
-    ) -> None:
-        if isinstance(urls, str) or not urls:
-            raise ValueError("Give a list of one or more replicas' URLs.")
+    def __init__(self, urls: Sequence[str], token: Token = None, expected: Expected | None = None, **more: Any) -> None:
         check_urls(urls)
-        if not load_timeout_s > 0:
-            raise ValueError(f"load_timeout_s must be above 0, not {load_timeout_s}.")
-        self._urls, self._token = urls, token and _header_safe(token, "The token")
-        self._expected, self._load_timeout_s = expected or Expected(), load_timeout_s
-        self._secret = courier.secret_for(transport)
+        self._urls = urls
+        self._token_for = token if callable(token) else lambda url: check_token(token, url)
+        for url in urls:
+            self._token_for(url)
+        self.settings = Settings(expected=expected or Expected(), **more)
+        self._secret = secret_for(self.settings.transport)
 
     async def __aenter__(self) -> Self:
-        self._session = new_session()
-        replicas = [Replica(i, url, self._session, self._token) for i, url in enumerate(self._urls)]
-        self.fleet = Fleet(replicas, record=lambda event: None)  # warnings are logged in any case
-        pause = Pause(self.fleet, overlap=True)
-        self.broadcast = Broadcast(self.fleet, pause, load_timeout_s=self._load_timeout_s, secret=self._secret)
-        watcher = Watcher(self.fleet, self.broadcast, pause, self._expected)
-        for replica in replicas:
-            self.fleet.spawn(watcher.watch(replica))
+        if not self._urls:
+            raise ValueError("Give a list of one or more replicas' URLs.")
+        self.start(record=lambda event: None)  # warnings are logged in any case
         try:
-            await watcher.first_look()
+            await self.watcher.first_look()
         except BaseException:
-            await self.__aexit__()
+            await self.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def start(self, record: Callable[[Event], None]) -> None:
+        """Begin to watch the replicas, and wait for none. `record` is given every event."""
+        self._session = new_session()
+        self.fleet = Fleet(record)
+        self.pause = Pause(self.fleet, self.settings)
+        self._delivery = Direct(self.fleet, self._secret) if self._secret else SharedFolder()
+        self.broadcast = Broadcast(self.fleet, self.pause, self._delivery, self.settings)
+        self.watcher = Watcher(self.fleet, self.broadcast, self.pause, self.settings)
+        for url in self._urls:
+            self.add(url, awaited=True)
+
+    def add(self, url: str, awaited: bool = False) -> Replica:
+        """One more replica. It gets the live versions once it has passed the start-up checks."""
+        replica = Replica(len(self.fleet.replicas), url, self._session, self._token_for(url))
+        self.fleet.replicas.append(replica)
+        self.watcher.watch(replica, awaited)
+        return replica
+
+    async def close(self) -> None:
+        if self.pause.active:
+            await self.pause.resume()
+        if self.settings.private_names:  # nobody else could ever ask for them
+            await self.broadcast.retire(*self.broadcast.live)
         await self.fleet.close()
+        await self._delivery.close()
         await self._session.close()
 
     async def load(self, name: str, path: str) -> None:
-        """Make a version live, or raise LoadError. Unless the transport is direct, every replica must see `path`."""
+        """Make a version live, or raise LoadError. With a bucket, every replica must see `path`."""
         await self.broadcast.load(name, str(path))
 
     async def unload(self, name: str) -> bool:
@@ -81,9 +97,6 @@ class Sync:
         version = self.broadcast.live.get(name)
         return [replica.url for replica in version.servers()] if version else []
 
-
-# Modules' earlier names. They are here and not in ../moved.py, since this folder may be copied alone.
-alone = sys.modules[f"{__name__}.alone"] = sys.modules[__name__]
-policy = sys.modules[f"{__name__}.policy"] = policy_check
-inspector = sys.modules[f"{__name__}.inspector"] = policy_check
-parcel = sys.modules[f"{__name__}.parcel"] = courier
+    def model(self, name: str) -> str:
+        """What a request to a replica must call this live version, with `private_names`."""
+        return self.broadcast.live[name].model

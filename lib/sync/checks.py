@@ -1,5 +1,6 @@
 """What a replica must be before it gets any traffic."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,26 +8,17 @@ from typing import Any
 
 from yarl import URL
 
-from .replica import Replica, Trouble, _object_with
+from .replica import Replica, Trouble, object_with
+from .settings import Expected
 from .versions import lora_rank_limit, slots_needed
 
 OVERLAP_NEEDS = (0, 27, 1)  # earlier, a load could swap adapters under running requests
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _FLAGS = {"max_loras": "--max-loras", "max_lora_rank": "--max-lora-rank"}
 
 
 class Misconfigured(Exception):
     """A replica was started with the wrong flags."""
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What the trainer needs. With None, replicas are only compared with each other."""
-
-    model: str | None = None
-    max_staleness: int | None = None
-    rank: int | None = None
-    logprobs_mode: str = "processed_logprobs"
-    context: int | None = None  # the most tokens in a prompt and its reply
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class Info:
 
 
 def check_urls(replicas: Sequence[str]) -> None:
-    if any("," in replica for replica in replicas):
+    if isinstance(replicas, str) or any("," in replica for replica in replicas):
         raise ValueError("A replica is one URL. Repeat --replica for each, or give a list.")
     for url in map(URL, replicas):
         if url.user or url.password or url.query_string or url.fragment:
@@ -59,7 +51,18 @@ def check_urls(replicas: Sequence[str]) -> None:
         raise ValueError("A replica is listed twice.")
 
 
-def _header_safe(secret: str, what: str) -> str:
+def check_token(token: str | None, replica: str) -> str | None:
+    """Returns the token, if this replica may be sent it."""
+    if not token:
+        return None
+    url = URL(replica)
+    is_the_hubs = token.startswith("hf_") or token == os.environ.get("HF_TOKEN", "").strip()
+    if is_the_hubs and url.scheme == "http" and url.host not in LOOPBACK:
+        raise ValueError(f"{url.host} would get your Hub token in the clear. Use https, or another token.")
+    return header_safe(token, "The token")
+
+
+def header_safe(secret: str, what: str) -> str:
     if not (secret.isascii() and secret.isprintable()):
         raise ValueError(f"{what} holds a line break or a character that no header carries.")
     return secret
@@ -67,7 +70,7 @@ def _header_safe(secret: str, what: str) -> str:
 
 async def read_info(replica: Replica) -> Info:
     await replica.list_models()
-    shape = _object_with("vllm_config", dict[str, Any])
+    shape = object_with("vllm_config", dict[str, Any])
     try:
         config = (await replica.json("GET", "/server_info?config_format=json", shape, timeout=30)).vllm_config
     except Trouble as trouble:
@@ -75,7 +78,7 @@ async def read_info(replica: Replica) -> Info:
             raise Misconfigured("was started without VLLM_SERVER_DEV_MODE=1") from None
         raise
     (config.get("model_config") or {}).pop("hf_token", None)
-    version = (await replica.json("GET", "/version", _object_with("version", str))).version
+    version = (await replica.json("GET", "/version", object_with("version", str))).version
     return Info(version, replica.base_model, config)
 
 

@@ -1,20 +1,21 @@
 """Direct delivery: carries parcels to the replicas' receivers, and has them removed afterwards."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import os
-import secrets
 import tempfile
+import time
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from pathlib import Path
 from urllib.parse import urlencode
 
 import msgspec
 
-from ._options import Delivery
-from .checks import Misconfigured, _header_safe
+from .checks import Misconfigured, header_safe
+from .delivery import Delivery
 from .fleet import Fleet
 from .install import LoadError
 from .receiver import CONFIG, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS
@@ -27,10 +28,7 @@ PIECE_BYTES = 512 << 10
 PIECES_IN_FLIGHT = 64  # shared out among the replicas, so that more of them take no more memory
 SLOWEST_LINK = 500_000  # bytes a second
 REMOVALS_AT_ONCE = 100
-
-
-class TooLarge(Exception):
-    """The receiver will never take this adapter."""
+ORPHAN_AFTER_S = 3600.0  # until then, what another program left unloaded may be in use
 
 
 class _Answer(msgspec.Struct):
@@ -47,29 +45,40 @@ def secret_for(transport: str) -> str | None:
     secret = os.environ.get(SECRET_ENV, "").strip()
     if not secret:
         raise ValueError(f"Direct delivery needs {SECRET_ENV}, set to the same secret here and on every replica.")
-    return _header_safe(secret, SECRET_ENV)
+    return header_safe(secret, SECRET_ENV)
 
 
-class _Direct(Delivery):
+class Direct(Delivery):
     """Copies each version into a parcel, and has a courier for each replica."""
 
-    def __init__(self, fleet: Fleet, secret: str) -> None:
-        self._courier_to = functools.cache(lambda replica: Courier(replica, secret, fleet.replicas))
+    checksummed = True
 
-    async def pack(self, name: str, path: str, serial: int) -> Version:
-        return Version(name, path, serial, parcel=await asyncio.to_thread(Parcel, path))
+    def __init__(self, fleet: Fleet, secret: str) -> None:
+        self._fleet, self._parcels = fleet, dict[str, Parcel]()
+        self._courier = functools.cache(lambda replica: Courier(replica, secret, fleet.replicas))
+
+    async def pack(self, version: Version) -> None:
+        self._parcels[version.id] = await asyncio.to_thread(Parcel, version.id, version.path)
+
+    async def carry(self, version: Version, replica: Replica) -> str:
+        parcel, arrived = self._parcels[version.id], version.copies[replica].arrived
+        return await self._courier(replica).deliver(parcel, version.name, arrived)
 
     def release(self, version: Version) -> None:
-        version.parcel.close()
-
-    def courier(self, replica: Replica) -> "Courier":
-        return self._courier_to(replica)
+        self._parcels.pop(version.id).close()
 
     async def check(self, replica: Replica) -> None:
-        await self.courier(replica).check()
+        await self._courier(replica).check()
 
-    async def sweep(self, replica: Replica, live: Iterable[Version]) -> None:
-        await self.courier(replica).sweep({version.parcel.id for version in live})
+    async def sweep(self, replica: Replica) -> None:
+        await self._courier(replica).sweep(set(self._parcels))
+
+    async def close(self) -> None:
+        for replica in self._fleet.up:
+            with contextlib.suppress(Trouble):
+                await replica.list_models()
+                for _ in range(2):  # a file goes at the second sweep that finds it unused
+                    await self.sweep(replica)
 
 
 class Parcel:
@@ -78,8 +87,8 @@ class Parcel:
     A replica may need a version long after its load, by when the folder may be gone or hold other weights.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.id = secrets.token_hex(8)  # never used again, so a late request cannot touch another version
+    def __init__(self, version_id: str, folder: str) -> None:
+        self.id = version_id  # never used again, so a late request cannot touch another version
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk would refuse again
         self._digest = hashlib.sha256()
@@ -115,7 +124,8 @@ class Courier:
 
     def __init__(self, replica: Replica, secret: str, fleet: Sized) -> None:
         self._replica, self._secret, self._fleet = replica, secret, fleet
-        self._held: dict[str, str | None] = {}  # the IDs on its disk, each with the name it was loaded as
+        self._held: dict[str, str] = {}  # our IDs on its disk, each with its version's name
+        self._strangers: dict[str, float] = {}  # the other IDs, and when each was last in use
         self._leaving: dict[str, set[asyncio.Timeout]] = {}  # those that are out of use, and their last rollouts
 
     async def check(self) -> None:
@@ -135,7 +145,7 @@ class Courier:
 
         async def lane() -> None:
             for offset in missing:
-                (await self._put(parcel, offset))._parsed(_Answer, ROUTE)
+                (await self._put(parcel, offset)).parsed(_Answer, ROUTE)
                 arrived.add(offset)
 
         lanes = min(len(parcel.offsets) - 1, max(1, PIECES_IN_FLIGHT // len(self._fleet)))
@@ -146,7 +156,7 @@ class Courier:
         reply = await self._put(parcel, 0, weights=parcel.weights_bytes, sha256=parcel.sha256)
         if reply.status == 409:
             arrived.clear()
-        if path := reply._parsed(_Answer, ROUTE).path:
+        if path := reply.parsed(_Answer, ROUTE).path:
             return path
         raise Trouble(f"{ROUTE}: the reply names no path")
 
@@ -156,12 +166,12 @@ class Courier:
         vLLM dies if a running request needs an evicted adapter whose files are gone. So files outlast their name's
         unload and the rollouts that were open then, and stay for one more sweep, in which an abort can take effect.
         """
-        listed = {Path(root).name: name for name, root in self._replica.adapters.items()}
-        rollouts = self._replica.rollouts
-        unwanted = []
+        listed = {Path(root).name for root in self._replica.adapters.values()}
+        rollouts, now = self._replica.rollouts, time.monotonic()
+        self._strangers.update(dict.fromkeys(listed & self._strangers.keys(), now))
+        unwanted = [adapter for adapter, used in self._strangers.items() if now - used > ORPHAN_AFTER_S]
         for adapter, name in self._held.items():
             if adapter in live or adapter in listed:
-                self._held[adapter] = listed.get(adapter, name)
                 self._leaving.pop(adapter, None)
             elif adapter not in self._leaving:
                 self._leaving[adapter] = {rollout for rollout, model in rollouts.items() if model == name}
@@ -172,20 +182,14 @@ class Courier:
         if batch := unwanted[:REMOVALS_AT_ONCE]:
             reply = await self._call("DELETE", f"{ROUTE}?{urlencode({'id': batch}, doseq=True)}")
             for adapter in set(batch) - self._note_held(reply):
-                del self._held[adapter], self._leaving[adapter]
-
-    async def _carry(self, version: Version) -> str:
-        if not version.parcel:
-            return version.path
-        try:
-            return await self.deliver(version.parcel, version.name, version.copies[self._replica].arrived)
-        except TooLarge as error:
-            raise LoadError(f"{self._replica} refused it: {error}", permanent=True) from None
+                self._held.pop(adapter, None)
+                self._leaving.pop(adapter, None)
 
     def _note_held(self, reply: Reply) -> set[str]:
-        """This also finds what an earlier proxy left, and what a late piece brought back."""
-        held = set(reply._parsed(_Answer, ROUTE).held)
-        self._held = dict.fromkeys(held) | self._held
+        """This also finds what other programs left, and what a late piece brought back."""
+        held = set(reply.parsed(_Answer, ROUTE).held)
+        now = time.monotonic()
+        self._strangers = {other: self._strangers.get(other, now) for other in held - self._held.keys()}
         return held
 
     async def _put(self, parcel: Parcel, offset: int, **proof: object) -> Reply:
@@ -194,10 +198,10 @@ class Courier:
         timeout = CALL_TIMEOUT_S + sharing_the_link / SLOWEST_LINK
         reply = await self._call("PUT", f"{ROUTE}/{parcel.id}?{query}", parcel.piece(offset), timeout)
         if reply.status == 413 and reply.error:
-            raise TooLarge(str(reply))
+            raise LoadError(f"{self._replica} refused it: {reply}", permanent=True)
         return reply
 
     async def _call(self, method: str, path: str, piece: bytes | None = None, timeout: float = CALL_TIMEOUT_S) -> Reply:
         headers = {SECRET_HEADER: self._secret, "Content-Type": "application/octet-stream"}
         reply = await self._replica.call(method, path, piece, timeout, headers)
-        return reply._hiding(self._secret)
+        return reply.hiding(self._secret)

@@ -5,20 +5,21 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
 from typing import Any
 
 from .checks import Info
 from .replica import Replica
 
 log = logging.getLogger(__name__)
+Event = dict[str, Any]
 
 
 class Fleet:
     """The replicas. Whoever changes a state calls `event` or `changed`, which wakes `until`."""
 
-    def __init__(self, replicas: Sequence[Replica], record: Callable[[dict[str, Any]], None]) -> None:
-        self.replicas = list(replicas)
+    def __init__(self, record: Callable[[Event], None]) -> None:
+        self.replicas: list[Replica] = []
         self.info: dict[Replica, Info] = {}  # of those that have passed the start-up checks
         self._record = record
         self._news = asyncio.Event()
@@ -30,7 +31,7 @@ class Fleet:
         return [replica for replica in self.replicas if replica.up]
 
     def event(self, kind: str, replica: Replica | None = None, *, warning: str = "", **details: Any) -> None:
-        """Record what happened and wake whoever waits on it."""
+        """Record what happened and wake whoever waits on it. Only a warning has a `message`."""
         if replica:
             details["replica"] = replica.index
         if warning:
@@ -47,7 +48,7 @@ class Fleet:
         self._last_said[subject] = now
         return True
 
-    def _warn_once(self, warning: str, replica: Replica | None = None) -> None:
+    def warn_once(self, warning: str, replica: Replica | None = None) -> None:
         if self.is_news((replica, warning), every_s=float("inf")):
             self.event("warning", replica, warning=warning)
 
@@ -69,12 +70,16 @@ class Fleet:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def repeat(self, step: Callable[..., Awaitable[None]], every_s: float, *args: Any) -> None:
-        """Run `step(*args)` for ever, whatever it raises."""
-        while True:
-            with self.surviving():
-                await step(*args)
-            await asyncio.sleep(every_s)
+    def repeat(self, step: Callable[..., Awaitable[None]], every_s: float, *args: Any) -> None:
+        """Run `step(*args)` in the background for ever, whatever it raises."""
+
+        async def loop() -> None:
+            while True:
+                with self.surviving():
+                    await step(*args)
+                await asyncio.sleep(every_s)
+
+        self.spawn(loop())
 
     @contextlib.contextmanager
     def surviving(self) -> Iterator[None]:

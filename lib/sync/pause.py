@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 
 from .fleet import Fleet
-from .replica import Replica, Trouble, _object_with
+from .replica import Replica, Trouble, object_with
+from .settings import Settings
 
 
 class Pause:
@@ -14,8 +15,9 @@ class Pause:
     It is `active` from `pause` until `resume`, a failed load, or `lease_s` of silence.
     """
 
-    def __init__(self, fleet: Fleet, overlap: bool, lease_s: float = 10.0) -> None:
-        self._fleet, self._overlap, self._lease_s = fleet, overlap, lease_s
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self._fleet, self._lease_s = fleet, settings.pause_lease_s
+        self._overlap = settings.sync == "overlap"
         self.active = False
         self._lease: asyncio.TimerHandle | None = None
 
@@ -46,12 +48,12 @@ class Pause:
 
     async def release(self, replica: Replica) -> None:
         """Resume a replica that missed a resume, or that an earlier proxy left paused."""
-        state = await replica.json("GET", "/is_paused", _object_with("is_paused", bool))
+        state = await replica.json("GET", "/is_paused", object_with("is_paused", bool))
         should_be_paused = replica.paused or (self.active and replica.up)
         if state.is_paused and not should_be_paused and not self._needed_for_a_load(replica):
             await replica.ok("POST", "/resume")
 
-    def _let_go(self, replica: Replica) -> None:
+    def let_go(self, replica: Replica) -> None:
         """A replica that is set aside takes no part in the pause, so `release` resumes it when it returns."""
         replica.paused = False
 

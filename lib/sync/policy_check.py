@@ -6,63 +6,48 @@ one request, but in a shared batch with LoRA enabled it kills vLLM 0.27.1's CPU 
 """
 
 import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import Hashable, Mapping, Reversible, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
 
-from ._options import PolicyCheck
 from .fleet import Fleet
 from .pause import Pause
-from .replica import Replica, Trouble, _object_with
-from .versions import Copy, CopyState, Version
+from .replica import Replica, Trouble, object_with
+from .versions import Copy, CopyState, Probe, Version
 
-K = TypeVar("K", bound=Hashable)
 Scores = Sequence[Sequence[float]]  # each text's top log-probabilities for the next token
 
 TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
 TOP_TOKENS = 5
 TRIES = 3
 TIMEOUT_S = 5.0
-INERT_VERSIONS_BEFORE_WARNING = 5
 
 # A gap below this may be rounding that depends on the batch. The project's docs/benchmarks.md measures it.
 NOISE_FLOAT32 = 1e-4
 NOISE_16_BIT = 0.15
 IDENTICAL = 1e-5  # the same request in another batch differs by about 1e-6 in float32
+MUST_SHOW = 0.01  # no rounding hides an adapter of this `strength`
 
-_Logprobs = _object_with("top_logprobs", tuple[dict[str, float]])
-_Choice = _object_with("logprobs", _Logprobs)
-_Scored = _object_with("choices", tuple[_Choice])  # type: ignore[valid-type]
-
-
-class Probe(NamedTuple):
-    """An adapter's effect on one replica."""
-
-    gap: float  # mean absolute difference of the log-probabilities, in nats
-    noise: float
-    doubtful: bool = False  # it is close to one of the base model's answers, so it is no witness
+_Logprobs = object_with("top_logprobs", tuple[dict[str, float]])
+_Choice = object_with("logprobs", _Logprobs)
+_Scored = object_with("choices", tuple[_Choice])  # type: ignore[valid-type]
 
 
-class Verdict(NamedTuple):
-    """Why a replica is under suspicion. If `sure`, it is barred."""
-
-    sure: bool
-    reason: str
-
-
-class Inspector(PolicyCheck):
+class Inspector:
     """Probes each new copy, compares it with the version's others, and bars those that lie."""
 
     def __init__(self, fleet: Fleet, pause: Pause, retry_s: float) -> None:
         self._fleet, self._pause, self._retry_s = fleet, pause, retry_s
         self._caught: set[Replica] = set()  # barred, and no adapter has had an effect there since
-        self._inert_versions = 0
 
     async def prepare(self, replica: Replica) -> None:
-        if not replica.rollouts:
-            await take_baseline(replica)
+        """Note how the base model answers while the replica has no rollouts."""
+        try:
+            if not replica.rollouts:
+                replica.idle_base = await _scores(replica, replica.base_model)
+        except Trouble as trouble:
+            if trouble.status != 400:  # one that gives no log-probabilities serves unchecked
+                raise
 
     async def check(self, version: Version, replica: Replica, copy: Copy) -> None:
         """May bar this copy, or another of the same version for which this one is the witness."""
@@ -70,28 +55,22 @@ class Inspector(PolicyCheck):
         copy.probe = await self._probe(version, replica)
         self._fleet.changed()
         if copy.probe is None:
+            if replica in self._caught:
+                self._bar(version, replica, "was caught before, and cannot be checked now")
             return
-        for suspect, verdict in judge(_probes(version)).items():
-            if verdict.sure:
-                self._bar(version, suspect, verdict.reason)
+        probes = _probes(version)
+        for suspect, reason in judge(probes).items():
+            if probes[suspect].gap == 0:
+                self._bar(version, suspect, reason)
             else:
-                warning = f"with {version.name} {verdict.reason}"
-                self._fleet.event("warning", suspect, name=version.name, warning=warning)
+                self._fleet.event("warning", suspect, name=version.name, warning=f"with {version.name} {reason}")
         if copy.probe.gap > 0:
             self._caught.discard(replica)
+        elif copy.probe.inert and version.strength > MUST_SHOW:
+            fact = "answers exactly as the base model, though the adapter is trained"
+            self._bar(version, replica, f"{fact}. Its tensors' names may not match the served model")
         else:
             await self._hear_the_others(version, replica)
-
-    def warn_if_inert(self, live: Reversible[Version]) -> None:
-        """With no witness nothing is sure, but adapters with no effect deserve a word."""
-        probed = (probes for probes in map(_probes, reversed(live)) if probes)
-        newest_gaps = {found.gap for found in next(probed, {}).values()}
-        self._inert_versions = self._inert_versions + 1 if newest_gaps == {0} else 0
-        if self._inert_versions == INERT_VERSIONS_BEFORE_WARNING:
-            causes = "either no reward has varied yet, or the adapter's tensor names do not match the served model"
-            fact = f"{self._inert_versions} versions in a row answer exactly as the base model on every replica"
-            warning = f"{fact}: {causes}"
-            self._fleet.event("warning", warning=warning)
 
     async def _hear_the_others(self, version: Version, replica: Replica) -> None:
         """The adapter has no effect here, so either it is untrained or the replica lies."""
@@ -110,7 +89,7 @@ class Inspector(PolicyCheck):
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             try:
-                return await probe(replica, version.name, dtype)
+                return await probe(replica, version.model, dtype)
             except Trouble as trouble:
                 if replica.paused or replica.loading:  # another sync holds up the engine
                     deadline = time.monotonic() + TIMEOUT_S
@@ -124,7 +103,7 @@ class Inspector(PolicyCheck):
         self._caught.add(replica)
         copy = version.copies[replica]
         if copy.state != CopyState.BARRED:
-            copy.become(CopyState.BARRED)
+            copy.become(CopyState.BARRED, reason)
             replica.interrupt(version.name)
             warning = f"with {version.name} {reason}. It gets none of that version's rollouts."
             self._fleet.event("barred", replica, name=version.name, warning=warning)
@@ -134,23 +113,12 @@ def _probes(version: Version) -> dict[Replica, Probe]:
     return {replica: copy.probe for replica, copy in version.copies.items() if copy.probe}
 
 
-def noise_floor(dtype: str) -> float:
-    return NOISE_FLOAT32 if dtype.endswith("float32") else NOISE_16_BIT
-
-
-async def take_baseline(replica: Replica) -> None:
-    """Note how the base model answers while the replica has no rollouts."""
-    replica.idle_base = None
-    with contextlib.suppress(Trouble):  # the check can do without
-        replica.idle_base = await _scores(replica, replica.base_model)
-
-
 async def _scores(replica: Replica, model: str) -> Scores:
     return await asyncio.gather(*(_score(replica, model, text) for text in TEXTS))
 
 
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
-    noise = noise_floor(dtype)
+    noise = NOISE_FLOAT32 if dtype.endswith("float32") else NOISE_16_BIT
     apart = False
     for _ in range(TRIES):
         measured = await _probe_once(replica, name, noise, apart)
@@ -173,7 +141,8 @@ async def _probe_once(replica: Replica, name: str, noise: float, apart: bool) ->
     # In a mixed batch, vLLM 0.27.1's CPU build gives the base model the adapter in its last slot.
     # Two base answers that disagree mean either that, or more rounding than the floor allows for.
     effect = from_idle if gap(base, idle_base) > noise else from_either
-    return Probe(effect if effect > IDENTICAL else 0.0, noise, doubtful=from_either <= noise)
+    inert = replica.idle_base is not None and from_idle <= IDENTICAL
+    return Probe(effect if effect > IDENTICAL else 0.0, noise, from_either <= noise, inert)
 
 
 def gap(adapted: Scores, base: Scores) -> float:
@@ -199,19 +168,18 @@ async def _score(replica: Replica, model: str, text: str) -> list[float]:
     return list(choice.logprobs.top_logprobs[0].values())
 
 
-def judge(probes: Mapping[K, Probe]) -> dict[K, Verdict]:
-    """The replicas under suspicion. One witness is enough, so two replicas need no majority."""
+def judge(probes: Mapping[Replica, Probe]) -> dict[Replica, str]:
+    """Each suspect, and why. One witness is enough, so two replicas need no majority."""
     witnesses = [key for key, probe in probes.items() if probe.gap > probe.noise and not probe.doubtful]
     if not witnesses:
         return {}  # an untrained adapter is the base model everywhere
     witness = max(witnesses, key=lambda key: probes[key].gap - probes[key].noise)
     effect = probes[witness].gap
     elsewhere = f"while on {witness} it moves log-probabilities by {effect:.2g}"
-    verdicts = {}
+    reasons = {}
     for key, own in probes.items():
         if own.gap == 0:
-            verdicts[key] = Verdict(True, f"answers exactly as the base model, {elsewhere}")
+            reasons[key] = f"answers exactly as the base model, {elsewhere}"
         elif effect - own.gap > max(effect / 2, own.noise):
-            reason = f"differs from the base model by only {own.gap:.2g}, {elsewhere}"
-            verdicts[key] = Verdict(False, reason)
-    return verdicts
+            reasons[key] = f"differs from the base model by only {own.gap:.2g}, {elsewhere}"
+    return reasons

@@ -1,8 +1,11 @@
 """One vLLM server: how to call it, and what is known about it."""
 
 import asyncio
+import errno
 import functools
 import re
+import resource
+import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
@@ -13,8 +16,10 @@ import msgspec
 from yarl import URL
 
 CALL_TIMEOUT_S = 4.0
+NOT_REACHED = "not reached yet"
 TRANSPORT_ERRORS = (aiohttp.ClientError, OSError)  # TimeoutError is an OSError
 _LONG_SECRET = 20  # characters. A shorter one may also be a word of vLLM's own
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _Headers = dict[str, str] | None
 
 
@@ -24,6 +29,11 @@ class Trouble(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def ours(self) -> bool:
+        """This process could open no connection, so the replica is not to blame."""
+        return getattr(self.__cause__, "errno", None) in _NO_DESCRIPTORS
 
 
 class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
@@ -44,10 +54,10 @@ class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
         return self.status == 404 and self.text.replace(" ", "") == '{"detail":"NotFound"}'
 
     def __str__(self) -> str:
-        words = self._masked(self.error or self.text).split()
+        words = self.masked(self.error or self.text).split()
         return f"{self.status} {' '.join(words)[:400]}".strip()
 
-    def _parsed(self, shape: Any, asked: str) -> Any:
+    def parsed(self, shape: Any, asked: str) -> Any:
         """The body of a success, as text if `shape` is None. Raises Trouble for all else."""
         if self.status != 200:
             raise Trouble(f"{asked}: {self}", self.status)
@@ -56,13 +66,13 @@ class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
         except msgspec.DecodeError as error:
             raise Trouble(f"{asked}: not vLLM's reply ({error})") from error
 
-    def _hiding(self, secret: str) -> "Reply":
+    def hiding(self, secret: str) -> "Reply":
         """A gateway's page may quote a secret. A long one goes at once, and a short one from what is shown."""
         reply = Reply(self.status, self.text.replace(secret, "[token]") if len(secret) >= _LONG_SECRET else self.text)
         reply._secrets = (*self._secrets, secret)
         return reply
 
-    def _masked(self, text: str) -> str:
+    def masked(self, text: str) -> str:
         for secret in self._secrets:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[token]", text)
         return text
@@ -75,6 +85,7 @@ class Standing(StrEnum):
     UP = "up"
     SUSPECT = "suspect"  # up, but it failed a health check: rollouts go elsewhere if they can
     UNUSABLE = "unusable"  # down for a reason that waiting will not mend
+    SHUT_OUT = "shut out"  # the same, but the start-up checks cannot see it, so it never returns
 
 
 class Replica:
@@ -86,31 +97,23 @@ class Replica:
         if token:
             self.headers["Authorization"] = f"Bearer {token}"
         self.standing = Standing.DOWN  # Watcher
-        self.why_down = "not reached yet"  # Watcher
+        self.why_down = NOT_REACHED  # Watcher
         self.paused = False  # Pause
         self.loading = False  # Installer: vLLM makes no token while it reads an adapter
         self.listed: dict[str, dict[str, Any]] = {}  # Replica: /v1/models, base model first
-        self.idle_base: Sequence[Sequence[float]] | None = None  # the policy check's own note
+        self.idle_base: Sequence[Sequence[float]] | None = None  # Inspector: the base model's scores
         self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models
-        self.answered = 0  # Replica
+        self.healthy_at = float("-inf")  # Watcher
+        self.answered_at = float("-inf")  # Replica
         self.failures = 0  # Replica: rollouts that failed since the last answer
 
     @property
     def up(self) -> bool:
         return self.standing in ("up", "suspect")
 
-    @up.setter
-    def up(self, up: bool) -> None:  # for a program that runs no Watcher
-        self.standing = Standing.UP if up else Standing.DOWN
-
     @property
     def unusable(self) -> bool:
-        return self.standing is Standing.UNUSABLE
-
-    @unusable.setter
-    def unusable(self, unusable: bool) -> None:
-        if unusable or self.unusable:
-            self.standing = Standing.UNUSABLE if unusable else Standing.DOWN
+        return self.standing in (Standing.UNUSABLE, Standing.SHUT_OUT)
 
     @property
     def base_model(self) -> str:
@@ -122,12 +125,15 @@ class Replica:
         cards = self.listed.items()
         return {name: str(card.get("root")) for name, card in cards if card.get("parent")}
 
+    def is_base(self, model: str | None) -> bool:
+        return not model or (model in self.listed and not self.listed[model].get("parent"))
+
     def __str__(self) -> str:
         return f"replica {self.index} ({self.url})"
 
     def reply(self, status: int, body: bytes) -> Reply:
         reply = Reply(status, body.decode(errors="replace"))
-        return reply._hiding(self._token) if self._token else reply
+        return reply.hiding(self._token) if self._token else reply
 
     def request(
         self, method: str, url: URL, data: bytes | None, headers: _Headers = None
@@ -152,10 +158,10 @@ class Replica:
         return await self.json(method, path, None, body, timeout)
 
     async def json(self, method: str, path: str, shape: Any, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> Any:
-        return (await self.call(method, path, body, timeout))._parsed(shape, f"{method} {path}")
+        return (await self.call(method, path, body, timeout)).parsed(shape, f"{method} {path}")
 
     async def list_models(self) -> dict[str, dict[str, Any]]:
-        cards = (await self.json("GET", "/v1/models", _object_with("data", list[dict[str, Any]]))).data
+        cards = (await self.json("GET", "/v1/models", object_with("data", list[dict[str, Any]]))).data
         if not cards:
             raise Trouble("GET /v1/models: no model is listed")
         self.listed = {str(card.get("id")): card for card in cards}
@@ -167,14 +173,11 @@ class Replica:
         self.note_answer()
 
     def note_answer(self) -> None:
-        self.answered += 1
+        self.answered_at = time.monotonic()
         self.failures = 0
 
-    def _note_failure(self) -> None:
+    def note_failure(self) -> None:
         self.failures += 1
-
-    def _note_unloaded(self, name: str) -> None:
-        self.listed.pop(name, None)
 
     def interrupt(self, model: str | None = None) -> None:
         """End the open rollouts, or those of one model, so that their handlers try elsewhere."""
@@ -184,7 +187,7 @@ class Replica:
 
 
 @functools.cache
-def _object_with(key: str, kind: Any) -> Any:
+def object_with(key: str, kind: Any) -> Any:
     """The shape of a reply of which only one field matters."""
     return msgspec.defstruct("Reply", [(key, kind)])
 
@@ -193,7 +196,8 @@ def new_session() -> aiohttp.ClientSession:
     # With a limit, control calls would queue behind rollouts. vLLM closes idle connections at 5 s.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
     no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
-    return aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies)
+    # The buffer limits a line of a stream, and the first may list a long prompt's tokens.
+    return aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies, read_bufsize=8 << 20)
 
 
 def describe(error: BaseException) -> str:
@@ -201,4 +205,7 @@ def describe(error: BaseException) -> str:
         return "a malformed reply"
     if isinstance(error, TimeoutError):
         return "no answer in time"
+    if getattr(error, "errno", None) in _NO_DESCRIPTORS:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return f"this process has used its {limit} file descriptors, two a rollout. Raise `ulimit -n`"
     return str(error) or type(error).__name__

@@ -2,14 +2,16 @@
 
 import asyncio
 import re
+import secrets
 import time
 from dataclasses import dataclass, field
-from enum import IntEnum, StrEnum
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from .replica import Replica
 
 VLLM_RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+KEPT = 10_000
 EVAL_PREFIX = "lorasync-eval-"  # adapters that are loaded beside the trainer's, to be scored
 _NUMBERED = re.compile(r"(?P<stem>|.*?[\W_])(?:a(?P<attempt>\d+)-)?v(?P<number>\d+)")
 
@@ -39,63 +41,55 @@ def supersedes(new: str, old: str) -> bool:
     return later > earlier
 
 
-class _Latest(dict[Any, Any]):
-    """A dict that forgets its oldest key beyond `kept`, so that a long run takes no more memory than a short one."""
-
-    def __init__(self, kept: int = 10_000) -> None:
-        self._kept = kept
+class Latest(dict[Any, Any]):
+    """A dict that forgets its oldest key beyond KEPT, so that a long run takes no more memory than a short one."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value)
-        if len(self) > self._kept:
+        if len(self) > KEPT:
             del self[next(iter(self))]
 
 
 class CopyState(StrEnum):
-    """How far a version has come on one replica."""
+    """How far a version has come on one replica, in order."""
 
     LOADING = "loading"  # tried again and again
     CHECKING = "checking"  # acknowledged, and waiting for the policy check
     SERVING = "serving"  # the only state that gets rollouts
-    BARRED = "barred"  # acknowledged, but it answers as the base model
+    BARRED = "barred"  # it answers as the base model. A witness to that can come late
     REFUSED = "refused"  # it can never load
 
 
-NEXT_STATES = {
-    CopyState.LOADING: (CopyState.CHECKING, CopyState.REFUSED),
-    CopyState.CHECKING: (CopyState.SERVING, CopyState.BARRED),
-    CopyState.SERVING: (CopyState.BARRED,),  # a witness can come late
-}
+class Probe(NamedTuple):
+    """An adapter's effect on one replica, as the policy check measured it."""
 
-
-class Retired(IntEnum):
-    """Why a name is no longer live."""
-
-    UNDONE = 0  # its load failed
-    UNLOADED = 1
+    gap: float  # mean absolute difference of the log-probabilities, in nats
+    noise: float
+    doubtful: bool = False  # it is close to one of the base model's answers, so it is no witness
+    inert: bool = False  # it answers exactly as the base model did before the load
 
 
 @dataclass(eq=False)
 class Copy:
-    """A version on one replica. `Broadcast` writes it. Its state only moves forward; to start again, it is replaced."""
+    """A version on one replica. Its state only moves forward; to start again, it is replaced."""
 
     state: CopyState = CopyState.LOADING
     tries: int = 0
     error: str = "no answer yet"
-    probe: Any = None  # the policy check's own note
+    probe: Probe | None = None
     task: asyncio.Task[None] | None = None
-    arrived: set[int] = field(default_factory=set)  # direct delivery's own note
-    path: str = ""  # what the replica was told to load
+    arrived: set[int] = field(default_factory=set)  # the pieces of a direct delivery
 
     @property
     def loaded(self) -> bool:
         return self.state not in (CopyState.LOADING, CopyState.REFUSED)
 
-    def become(self, state: CopyState) -> None:
+    def become(self, state: CopyState, error: str = "") -> None:
         """The one place where `state` is written."""
-        if state not in NEXT_STATES.get(self.state, ()):
+        order = list(CopyState)
+        if order.index(state) <= order.index(self.state):
             raise RuntimeError(f"A copy cannot go from {self.state} to {state}.")
-        self.state = state
+        self.state, self.error = state, error or self.error
 
     def stop(self) -> None:
         if self.task:
@@ -107,11 +101,22 @@ class Version:
     """One load of a name. Loading the name again makes a new Version, which no replica has yet."""
 
     name: str
-    path: str
-    serial: int
+    path: str  # as the client gave it
+    private: bool = False
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    strength: float = 0.0
+    replaced: bool = False  # the name was live before
     started: float = field(default_factory=time.monotonic)
     copies: dict[Replica, Copy] = field(default_factory=dict)
-    parcel: Any = None  # direct delivery's own note
+
+    def __post_init__(self) -> None:
+        """`model` is its name on the replicas. A private one needs no escape in JSON."""
+        legible = re.sub(r"[^A-Za-z0-9.-]", "_", self.name)
+        self.model = f"{legible}-{self.id}" if self.private else self.name
+
+    @property
+    def barred_everywhere(self) -> bool:
+        return {copy.state for copy in self.copies.values()} == {CopyState.BARRED}
 
     def replicas_in(self, state: CopyState) -> list[Replica]:
         return [replica for replica, copy in self.copies.items() if copy.state == state]

@@ -4,6 +4,7 @@ import re
 
 import aiohttp
 import pytest
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.gateway import Fault
@@ -71,7 +72,8 @@ async def test_a_substitution_changes_only_the_model(rig):
     await rig.load("v2")
     await rig.unload("v1")
     await rig.rollout("v1", prompt=[1], seed=2**63 - 1)
-    assert json.loads(rig.replicas[0].calls[-1][2]) == {"model": "v2", "prompt": [1], "seed": 2**63 - 1}
+    (model,) = rig.replicas[0].adapters
+    assert json.loads(rig.replicas[0].calls[-1][2]) == {"model": model, "prompt": [1], "seed": 2**63 - 1}
 
 
 async def test_streams_stream(rig):
@@ -135,7 +137,7 @@ async def test_malformed_bodies_are_400_and_go_nowhere(rig, path):
 async def test_an_oversized_body_is_refused_before_it_is_sent(rig):
     await rig.start(1, max_body_bytes=1000)
     reader, writer = await asyncio.open_connection("127.0.0.1", int(rig.proxy.url.rpartition(":")[2]))
-    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 999999999\r\n\r\n")
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n")
     assert b" 413 " in await reader.readline()
     writer.close()
 
@@ -150,6 +152,43 @@ async def test_other_routes_are_not_forwarded(rig, path):
     await rig.start(1)
     assert (await rig.post(path, {})).status == 404
     assert path not in [call[0] for call in rig.replicas[0].calls]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://page.example", "Content-Type": "text/plain"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "page.example:8000"}, 403),
+        ({"Host": "127.0.0.1.page.example"}, 403),
+        ({"Host": "LOCALHOST:9000"}, 200),  # as through a forwarded port
+    ],
+)
+async def test_a_web_page_cannot_use_it(rig, headers, status):
+    await rig.start(1)
+    await rig.load("v1")
+    unload = await rig.call("POST", "/v1/unload_lora_adapter", data='{"lora_name": "v1"}', headers=headers)
+    assert unload.status == (await rig.call("GET", "/stats", headers=headers)).status == status
+    assert bool(rig.replicas[0].adapters) == (status == 403)
+
+
+async def test_a_stream_has_the_clients_name_in_each_chunk_however_long(rig):
+    (replica,) = (await rig.start(1)).replicas
+    await rig.load("v1")
+
+    def chunks(model):
+        return f'data: {{"model":"{model}","prompt_token_ids":{[1000] * 100_000}}}\n\n'.encode() * 2
+
+    async def in_odd_pieces(request, body):
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        for piece in (chunks(body["model"])[:20], chunks(body["model"])[20:]):
+            await stream.write(piece)
+            await asyncio.sleep(0.01)
+        return stream
+
+    replica.complete = in_odd_pieces
+    assert (await rig.rollout("v1", stream=True)).text.encode() == chunks("v1")
 
 
 async def test_it_looks_like_one_server_and_tells_no_secret(rig):

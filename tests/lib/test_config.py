@@ -1,7 +1,7 @@
 import pytest
 
 from lorasync.proxy import Proxy, ProxyConfig
-from lorasync.sync import Expected
+from lorasync.sync import Expected, Sync
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +28,20 @@ def test_the_hub_token_is_for_jobs_alone(url, token):
 def test_a_named_variable_goes_to_every_replica(monkeypatch):
     monkeypatch.setenv("MINE", "own-secret\n")
     assert ProxyConfig(["http://127.0.0.1:1"], token_env="MINE").token_for("http://127.0.0.1:1") == "own-secret"
+
+
+@pytest.mark.parametrize("token", ["hub-secret", "hf_another_secret"])
+def test_a_hub_token_never_leaves_this_machine_in_the_clear(monkeypatch, token):
+    """None of these builds a connection."""
+    monkeypatch.setenv("MINE", token)
+    for url in ("http://localhost:1", "http://[::1]:1", "https://node.example"):
+        assert ProxyConfig([url], "MINE").token_for(url) == token
+    for refused in (lambda url: ProxyConfig([url], "MINE"), lambda url: Sync([url], token)):
+        with pytest.raises(ValueError, match="Hub token in the clear") as error:
+            refused("http://node.example:8000")
+        assert "secret" not in str(error.value)
+    monkeypatch.setenv("MINE", "own")
+    assert ProxyConfig(["http://node.example"], "MINE").token_for("http://node.example") == "own"
 
 
 @pytest.mark.parametrize(

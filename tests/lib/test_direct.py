@@ -57,7 +57,7 @@ async def test_only_the_two_files_travel_and_a_small_adapter_takes_one_request(r
     Path(folder, "optimizer.pt").write_text("private")
     assert (await rig.load_from("v1", folder)).status == 200
     assert [body for *_, body in sent] == [wanted[WEIGHTS] + wanted[CONFIG]] * 2
-    assert [files(replica.adapters["v1"][0]) for replica in rig.replicas] == [wanted] * 2
+    assert [files(replica.held["v1"][0]) for replica in rig.replicas] == [wanted] * 2
     assert await rig.servers_of("v1") == {0, 1} and (await rig.rollout("v1")).json["weights"] == 3
     assert not any(SECRET_HEADER in headers for replica in rig.replicas for _, headers, _ in replica.calls)
 
@@ -69,7 +69,7 @@ async def test_only_the_pieces_that_failed_are_sent_again(rig, sent, monkeypatch
     await rig.start(1, transport="direct")
     rig.gateways[0].faults = [Fault(kind, PIECES, times=2)]
     assert (await rig.load("v1", 2, size=FOUR_PIECES)).status == 200
-    assert files(rig.replicas[0].adapters["v1"][0]) == files(rig.bucket / "v1")
+    assert files(rig.replicas[0].held["v1"][0]) == files(rig.bucket / "v1")
     assert max(len(body) for *_, body in sent) <= 2**20
     if kind != "hang":  # on a busy machine, a healthy piece may miss that short timeout too
         assert len(sent) == (6 if kind == "lose_reply" else 4)
@@ -81,7 +81,7 @@ async def test_a_damaged_piece_is_never_loaded(rig, sent, damage):
     sent.change = lambda offset, body: damage(body) if offset == PIECE_BYTES and len(sent) <= 4 else body
     assert (await rig.load("v1", 1.1, size=FOUR_PIECES)).status == 200
     assert "checksum" in rig.events("loaded")[0]["retried_for"] and len(rig.replicas[0].posts("/v1/load")) == 1
-    assert files(rig.replicas[0].adapters["v1"][0]) == files(rig.bucket / "v1")
+    assert files(rig.replicas[0].held["v1"][0]) == files(rig.bucket / "v1")
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -114,8 +114,8 @@ async def test_a_restarted_replica_is_refilled_although_the_folder_was_reused_an
     shutil.rmtree(rig.bucket)
     await rig.replicas[1].stop()
     restarted = await rig.replicas[1].start()
-    await eventually(lambda: len(restarted.adapters) == 3 and tidy(rig))
-    assert {name: effect for name, (_, effect) in restarted.adapters.items()} == {
+    await eventually(lambda: len(restarted.held) == 3 and tidy(rig))
+    assert {name: effect for name, (_, effect) in restarted.held.items()} == {
         "v1": 1,
         "v2": 3,
         f"{EVAL_PREFIX}1": 4,
@@ -136,15 +136,19 @@ async def test_files_outlast_their_last_rollout_and_no_others_wait_for_it(rig):
     await eventually(lambda: not any(replica.on_disk() for replica in rig.replicas))
 
 
-async def test_files_stay_while_an_unload_fails_and_a_new_proxy_removes_only_what_is_not_loaded(rig):
+async def test_what_another_program_left_is_removed_only_if_it_stays_unloaded(rig, monkeypatch):
     await rig.start(1, transport="direct")
     (replica,) = rig.replicas
     await rig.load("v1")
     await rig.load("v2")
     rig.gateways[0].faults = [Fault("status", "/v1/unload")]
     await rig.unload("v1")
-    replica.receiver.store.write("half", 0, b"sent by an earlier proxy")
+    await rig.kill_proxy()
+    replica.receiver.store.write("half", 0, b"on its way from another proxy")
     await rig.new_proxy(transport="direct")
+    await asyncio.sleep(0.3)
+    assert "half" in replica.receiver.store.held()
+    monkeypatch.setattr(courier, "ORPHAN_AFTER_S", 0.1)
     await eventually(lambda: "half" not in replica.receiver.store.held())
     assert tidy(rig) and len(replica.on_disk()) == 2
 
@@ -186,7 +190,7 @@ async def test_the_sync_alone_delivers_and_removes(rig):
     await rig.stop_proxy()
     async with Sync([rig.gateways[0].url], TOKEN, transport="direct") as sync:
         await sync.load("v1", write_adapter(rig.bucket / "v1", effect=2))
-        assert sync.servers("v1") and rig.replicas[0].adapters["v1"][1] == 2
+        assert sync.servers("v1") and rig.replicas[0].held["v1"][1] == 2
         await sync.unload("v1")
         await eventually(lambda: not rig.replicas[0].on_disk())
 

@@ -132,19 +132,10 @@ async def test_a_replica_that_lacks_it_is_still_waited_for(rig):
     rig.late(1, 3600, miss_s=0)
     await rig.load(EVAL)
     await eventually(lambda: len(rig.replicas[1].posts("/v1/load")) > 2)
-    rig.proxy.broadcast._grace_s = 3600
+    object.__setattr__(rig.proxy.sync.settings, "grace_s", 3600)
     load = asyncio.create_task(rig.load("v1"))
-    await eventually(lambda: "v1" in rig.replicas[0].adapters)
+    await eventually(lambda: "v1" in rig.replicas[0].held)
     assert not (await asyncio.wait([load], timeout=0.2))[0]
     rig.replicas[1].mount.lag_s = 0
     await load
     assert rig.events("published")[-1]["lacking"] == []
-
-
-@pytest.mark.parametrize(("trainers", "evaluations", "warnings"), [(1.0, 0.0, 0), (0.0, 1.0, 1)])
-async def test_it_does_not_count_for_or_against_inert_versions(rig, trainers, evaluations, warnings):
-    await rig.start(1)
-    for number in range(5):
-        await rig.load(f"v{number}", trainers)
-        await rig.load(f"{EVAL_PREFIX}{number}", evaluations)
-    assert len(rig.events("warning")) == warnings

@@ -4,7 +4,7 @@ import pytest
 
 from harness.gateway import Fault
 from harness.rig import eventually
-from lorasync.proxy.records import OPEN_AFTER_S
+from lorasync.proxy.abandoned import OPEN_AFTER_S
 from lorasync.sync.replica import Standing
 
 
@@ -84,7 +84,7 @@ async def test_a_restarted_replica_gets_the_live_versions_only(rig):
     await rig.unload("v1")
     await rig.replicas[1].start()
     await eventually(lambda: rig.serving("v2") == rig.serving("v3") == {0, 1})
-    assert set(rig.replicas[1].adapters) == {"v2", "v3"}
+    assert set(rig.replicas[1].held) == {"v2", "v3"}
 
 
 async def test_a_restart_between_two_health_checks_is_noticed(rig):
@@ -92,7 +92,7 @@ async def test_a_restart_between_two_health_checks_is_noticed(rig):
     await rig.load("v1")
     rig.replicas[1].adapters.clear()
     await rig.servers_of("v1")
-    await eventually(lambda: "v1" in rig.replicas[1].adapters and rig.serving("v1") == {0, 1})
+    await eventually(lambda: "v1" in rig.replicas[1].held and rig.serving("v1") == {0, 1})
 
 
 async def test_a_stuck_engine_stays_out_until_it_makes_a_token(rig):
@@ -136,7 +136,7 @@ async def test_a_load_or_a_pause_does_not_excuse_the_time_that_a_replica_was_sil
     await rig.start(sync=sync, stall_s=10, silent_s=3600, grace_s=0.01, pause_lease_s=3600)
     await rig.load("v1")
     rollouts = await rig.open_rollouts("v1")
-    watcher, silent = rig.proxy.watcher, rig.proxy.fleet.replicas[1]
+    watcher, silent = rig.proxy.rollout_watcher, rig.proxy.fleet.replicas[1]
     await rig.post("/pause?mode=keep")
     rig.replicas[1].read_s = 3600
     await rig.load("v2")

@@ -60,7 +60,7 @@ async def play(rig, steps):
         gateway.faults = []
         if not replica.alive:
             await replica.start()
-    await eventually(lambda: all({n: w for n, (_, w) in r.adapters.items()} == latest for r in rig.replicas))
+    await eventually(lambda: all({n: w for n, (_, w) in r.held.items()} == latest for r in rig.replicas))
     await eventually(lambda: all(rig.serving(name) == {0, 1, 2} for name in latest))
     await check()
 

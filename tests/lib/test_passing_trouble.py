@@ -1,15 +1,18 @@
 """Trouble that passes costs no open rollout, and trouble that stays is not silent."""
 
 import asyncio
+import errno
 import json
+import logging
 import time
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from harness.gateway import Fault
 from harness.rig import eventually
-from lorasync.proxy import metrics
+from lorasync.proxy import abandoned, metrics
 from lorasync.proxy import watch as rollout_watch
 from lorasync.proxy.records import Records
 from lorasync.sync import install, policy_check, watch
@@ -122,8 +125,70 @@ async def test_a_gateway_that_cuts_long_requests_is_a_warning(rig, caplog):
     rig.gateways[0].faults = [Fault("cut", "/v1/completions", times=2, status=504, after_s=0.6)]
     rollouts = await rig.open_rollouts("base")
     await eventually(lambda: sum(event["rollouts"] for event in rig.events("abandoned")) == 2)
-    assert "favours short replies" in caplog.text and "gateway" in caplog.text
+    assert "favours short replies" in caplog.text
     assert {answer.status for answer in await rig.finish(rollouts)} == {200}
+
+
+async def test_a_gateway_that_always_cuts_at_one_age_ends_the_run_with_the_cause(rig):
+    """TRL would send a failed rollout again, so short ones must fail too."""
+    await rig.start(1)
+    rig.gateways[0].faults = [Fault("cut", "/v1/completions", status=504, after_s=0.8)]
+    rig.replicas[0].hold = True
+    long_ones = await asyncio.gather(*(rig.rollout("base") for _ in range(4)))
+    rig.replicas[0].hold = False
+    await asyncio.sleep(0.1)
+    for answer in [*long_ones, await rig.rollout("base"), await rig.load("v1")]:
+        assert answer.status >= 400 and "only short replies get through" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("story", "shut_out"),
+    [
+        ([(10, 10), (20, 10), (31, 11)], True),
+        ([(10, 10), (10, 10), (10, 10), (11, 10)], False),  # one crash
+        ([(10, 10), (30, 20), (40, 10), (45, 5)], False),
+        ([(10, 10), (20, 10), 15, (40, 10)], False),  # a longer one got through
+    ],
+)
+async def test_only_cuts_at_one_age_and_at_different_times_count(rig, monkeypatch, story, shut_out):
+    """Each cut is its time and its age. A bare number is an answer's age."""
+    await rig.start(1)
+    (replica,), counter = rig.proxy.fleet.replicas, abandoned.Abandoned(rig.proxy.sync, rig.proxy.records)
+    for entry in story:
+        if isinstance(entry, int):
+            counter.note_answer(replica, entry)
+        else:
+            monkeypatch.setattr(abandoned, "time", SimpleNamespace(monotonic=lambda now=entry[0]: now))
+            counter.note_cut(replica, entry[1])
+    assert replica.unusable == shut_out
+
+
+async def test_a_proxy_with_no_file_descriptors_left_names_its_limit_and_blames_nobody(rig, monkeypatch):
+    await rig.start(stall_s=0.2, silent_s=0.1)
+    rollouts = await rig.open_rollouts("base")
+
+    def no_socket(method, url, *_):
+        key = aiohttp.client_reqrep.ConnectionKey(url.host, url.port, False, True, None, None, None)
+        raise aiohttp.ClientConnectorError(key, OSError(errno.EMFILE, "Too many open files"))
+
+    with monkeypatch.context() as patch:
+        for replica in rig.proxy.fleet.replicas:
+            patch.setattr(replica, "request", no_socket)
+        answer = await rig.rollout("base")
+        await asyncio.sleep(0.5)
+    assert answer.status == 503 and "ulimit -n" in answer.text
+    assert "ulimit -n" in rig.events("warning")[0]["message"] and not rig.events("down")
+    await none_was_lost(rig, rollouts)
+
+
+async def test_a_replica_that_starts_late_is_marked_as_starting_and_then_said_to_be_in_use(rig, caplog):
+    await rig.start(1)
+    await rig.replicas[0].stop()
+    await rig.new_proxy(wait=False)
+    await rig.replicas[0].start()
+    await eventually(lambda: rig.events("up"))
+    assert rig.events("waiting")[0]["starting"] and "message" not in rig.events("up")[0]
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING][-1].endswith("is in use")
 
 
 async def test_a_replica_whose_every_completion_fails_is_set_aside(rig):
@@ -140,19 +205,6 @@ async def test_a_request_that_fails_everywhere_sets_nobody_aside(rig):
     await rig.start(1)
     assert (await rig.rollout("base", user="poison")).status == 502
     assert (await rig.rollout("base")).status == 200 and not rig.events("down")
-
-
-async def test_a_name_that_only_an_unheard_replica_holds_is_not_404(rig):
-    await rig.start()
-    await rig.load("v1")
-    await rig.stop_proxy()
-    rig.replicas[0].adapters.clear()
-    rig.gateways[1].faults = [Fault("status")]
-    await rig.new_proxy(wait=False)
-    assert (await rig.rollout("v1")).status == 503
-    rig.gateways[1].faults = []
-    await eventually(lambda: len(rig.proxy.fleet.up) == 2)
-    assert await rig.servers_of("v1") == {1}
 
 
 async def test_a_token_that_has_worked_is_given_time(rig):
@@ -203,7 +255,7 @@ def test_a_row_is_never_glued_to_half_a_line(tmp_path):
     (tmp_path / "sync.jsonl").write_text('{"event": "up"}\n{"eve')
     records = Records(tmp_path)
     for kind in ("pause", "resume"):
-        records.event({"event": kind})
+        records.add("sync", {"event": kind})
         records.flush()
     first, half, *rest = (tmp_path / "sync.jsonl").read_text().splitlines()
     assert half == '{"eve' and [json.loads(line)["event"] for line in (first, *rest)] == ["up", "pause", "resume"]

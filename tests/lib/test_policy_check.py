@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from harness.gateway import Fault
+from harness.replica import FakeReplica
 from harness.rig import eventually
 from lorasync.sync import policy_check
 from lorasync.sync.policy_check import Probe, judge
@@ -28,7 +29,7 @@ async def test_rounding_that_depends_on_the_batch_does_not_hide_it(rig, monkeypa
     scores, errors = policy_check._scores, iter(rounding)
 
     async def in_another_batch(replica, model):
-        error = next(errors) if replica.index and model == "v1" else 0
+        error = next(errors) if replica.index and model != "base" else 0
         return [[value + error for value in row] for row in await scores(replica, model)]
 
     monkeypatch.setattr(policy_check, "_scores", in_another_batch)
@@ -85,7 +86,7 @@ async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(ri
     scores, witness = policy_check._scores, rig.replicas[0]
 
     async def leaking_while_the_adapter_runs(replica, model):
-        if replica.index or model != "v1":
+        if replica.index or model == "base":
             return await scores(replica, model)
         witness.leaks_into_base = 1.0
         await asyncio.sleep(0.2)
@@ -106,11 +107,43 @@ async def test_rounding_over_the_floor_does_not_make_an_untrained_adapter_a_witn
     assert not rig.events("barred", "warning")
 
 
-async def test_versions_that_never_have_an_effect_are_one_warning(rig):
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("transport", ["bucket", "direct"])
+async def test_a_trained_adapter_that_every_replica_ignores_fails_to_load(rig, count, transport):
+    await rig.start(count, transport=transport)
+    for replica in rig.replicas:
+        replica.ignores_adapters = True
+    assert (await rig.load("v1", strength=policy_check.MUST_SHOW / 2)).status == 200  # rounding may hide this one
+    answer = await rig.load("v2", strength=policy_check.MUST_SHOW * 2)
+    assert answer.status == 400 and answer.text.count("exactly as the base model") == count
+    assert (await rig.rollout("v2")).status == 404
+
+
+async def test_in_a_pause_it_is_the_resume_that_fails(rig):
+    await rig.start(1, sync="pause")
+    for name, status in [("v1", 200), ("v2", 400)]:
+        await rig.post("/pause?mode=keep")
+        await rig.load(name, strength=1)
+        answer = await rig.post("/resume")
+        assert answer.status == status and not rig.replicas[0].paused
+        rig.replicas[0].ignores_adapters = True
+    assert "Loading v2 failed" in answer.text and "exactly as the base model" in answer.text
+
+
+async def test_a_small_effect_that_leaks_into_the_base_model_does_not_fail_a_load(rig):
+    (replica,) = (await rig.start([FakeReplica(dtype="torch.bfloat16")])).replicas
+    replica.leaks_into_base = effect = policy_check.NOISE_16_BIT / 2
+    assert (await rig.load("v1", effect, strength=1)).status == 200
+    assert not rig.events("barred")
+
+
+async def test_a_replica_that_was_caught_does_not_serve_unchecked(rig):
     await rig.start()
-    for version in range(8):
-        await rig.load(f"v{version}", effect=0.0)
-    assert len(rig.events("warning")) == 1 and not rig.events("barred")
+    rig.replicas[1].ignores_adapters = True
+    await rig.load("v1")
+    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=6, status=400)]
+    await rig.load("v2")
+    assert rig.serving("v2") == {0}
 
 
 async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
@@ -133,4 +166,4 @@ async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
 )
 def test_only_an_exact_match_against_a_clear_witness_is_sure(gaps, verdicts):
     probes = {index: Probe(gap, noise=0.08) for index, gap in enumerate(gaps)}
-    assert {index: verdict.sure for index, verdict in judge(probes).items()} == verdicts
+    assert {index: "exactly" in reason for index, reason in judge(probes).items()} == verdicts

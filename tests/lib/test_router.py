@@ -96,5 +96,5 @@ def test_memory_is_bounded_and_the_latest_prompt_is_kept(rule, traffic):
     router = Router(4, rule, block_size=2, capacity=10)
     for prompt, load in traffic:
         replica = router.route(prompt, load).replica
-        assert max(len(router), len(router._successor), len(router._prompt_ends)) <= 10
+        assert max(len(router._served_by), len(router._successor), len(router._prompt_ends)) <= 10
         assert router.matched_blocks(block_hashes(prompt, 2), replica) == len(prompt) // 2

@@ -7,13 +7,17 @@ import time
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def write_adapter(folder, effect=1.0, rank=1, size=512):
-    """`effect` stands for the weights: it shifts every log-probability."""
+def write_adapter(folder, effect=1.0, rank=1, size=512, strength=0.0):
+    """`effect` stands for the weights: it shifts every log-probability. `strength` is what its matrices claim."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).write_text(json.dumps({"r": rank}))
-    header = json.dumps({"effect": {"dtype": "F64", "shape": [size // 8], "data_offsets": [0, size]}}).encode()
-    weights = struct.pack("<Q", len(header)) + header + struct.pack("<d", effect) * (size // 8)
-    (folder / WEIGHTS).write_bytes(weights)
+    (folder / CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    tensors = {"effect": {"dtype": "F64", "shape": [size // 8], "data_offsets": [0, size]}}
+    data = struct.pack("<d", effect) * (size // 8)
+    for name, value in {"a.lora_A.weight": 1, "a.lora_B.weight": strength}.items() if strength else ():
+        tensors[name] = {"dtype": "F32", "shape": [1, 1], "data_offsets": [len(data), len(data) + 4]}
+        data += struct.pack("<f", value)
+    header = json.dumps(tensors).encode()
+    (folder / WEIGHTS).write_bytes(struct.pack("<Q", len(header)) + header + data)
     return str(folder)
 
 

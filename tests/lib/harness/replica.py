@@ -6,6 +6,7 @@ The project's tests/real_vllm/test_contract.py holds it to real vLLM's behaviour
 import asyncio
 import contextlib
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -29,6 +30,10 @@ async def serve(handler, port=0):
 
 def error(status, message, param=None):
     return web.json_response({"error": {"message": message, "param": param, "code": status}}, status=status)
+
+
+def clients_name(model):
+    return re.sub(r"-[0-9a-f]{12}$", "", model)
 
 
 class FakeReplica:
@@ -80,6 +85,11 @@ class FakeReplica:
             await self._runner.cleanup()
             if self.receiver:
                 shutil.rmtree(self.receiver.store.folder, ignore_errors=True)
+
+    @property
+    def held(self):
+        """Each adapter's folder and effect, by the name that the proxy's client gave it."""
+        return {clients_name(name): adapter for name, adapter in self.adapters.items()}
 
     def on_disk(self):
         return {str(folder) for folder in self.receiver.store.folder.iterdir()}

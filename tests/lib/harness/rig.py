@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import json
 import os
@@ -76,13 +77,26 @@ class Rig(contextlib.AsyncExitStack):
         await self.stop_proxy()
         settings = QUICK | {"replicas": [g.url for g in self.gateways], "token_env": "TEST_GATEWAY_TOKEN"} | config
         self.proxy = await Proxy(ProxyConfig(**settings)).__aenter__()
-        fleet, watcher = self.proxy.fleet, self.proxy.watcher
+        fleet, watcher = self.proxy.fleet, self.proxy.sync.watcher
         await eventually(lambda: len(fleet.up) == len(self.replicas) if wait else not watcher.unseen)
 
     async def stop_proxy(self):
         if self.proxy:
             await self.proxy.__aexit__()
             self.proxy = None
+
+    async def kill_proxy(self):
+        """As kill -9 would: what it loaded stays on the replicas, and its files on the disk."""
+        sync, self.proxy.sync.broadcast.retire = self.proxy.sync, mock.AsyncMock()
+        sync.pause.active, sync.broadcast.delivery.close = False, mock.AsyncMock()
+        await self.stop_proxy()
+
+    def rival(self):
+        """Another client with a proxy of its own and another folder, for the same replicas. Call its `new_proxy`."""
+        rival = copy.copy(self)
+        rival.proxy, rival.bucket = None, self.bucket / "rival"
+        self.push_async_callback(rival.stop_proxy)
+        return rival
 
     def gateway_for(self, replica):
         return Gateway(replica, TOKEN)
@@ -97,8 +111,8 @@ class Rig(contextlib.AsyncExitStack):
     async def post(self, path, body=None):
         return await self.call("POST", path, json=body)
 
-    async def load(self, name, effect=1.0, rank=1, folder=None, size=512):
-        return await self.load_from(name, write_adapter(self.bucket / (folder or name), effect, rank, size))
+    async def load(self, name, effect=1.0, rank=1, folder=None, **options):
+        return await self.load_from(name, write_adapter(self.bucket / (folder or name), effect, rank, **options))
 
     async def load_from(self, name, path):
         return await self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": False})
