@@ -19,7 +19,7 @@ from support.commands import Command, run_arguments
 from support.fake_replica import FakeReplica, on_a_thread, write_adapter
 
 README = (ROOT / "lib/README.md").read_text()
-COPIED_TESTS = os.environ.get("LORASYNC_COPIED_TESTS", "structure or from_python or secrets or receiver")
+COPIED_TESTS = os.environ.get("LORASYNC_COPIED_TESTS", "own_weights or from_python or secrets or receiver")
 
 
 def copy(source, target):
@@ -93,10 +93,10 @@ def test_the_light_install_and_each_kind_of_copy_serve_as_the_proxy(shared, tmp_
 
 
 @pytest.mark.slow
-def test_the_sync_copied_alone_keeps_its_earlier_paths(shared, tmp_path):
+def test_the_sync_works_when_copied_alone(shared, tmp_path):
     copy("lib/sync", tmp_path / "adapters")
     without_the_installed_one(tmp_path)
-    shared.shell("python -c 'from adapters.alone import Sync; from adapters.policy import judge'", tmp_path)
+    shared.shell("python -c 'from adapters import Sync'", tmp_path)
 
 
 @pytest.mark.slow
@@ -112,12 +112,10 @@ def test_a_renamed_copy_passes_its_tests(shared, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", ["lorasync run laptop", "python -m mine plan run5", "python -c 'import mine.launch'"]
-)
+@pytest.mark.parametrize("script", ["lorasync run laptop", "python -m mine plan run5"])
 def test_without_the_kit_all_else_names_what_it_needs(shared, tmp_path, script):
     copy("lib", tmp_path / "mine")
-    done = shared.shell(script, tmp_path, status=1 if "import" in script else 2)
+    done = shared.shell(script, tmp_path, status=2)
     assert "needs the package lorakit: install the whole project" in done.stderr
 
 

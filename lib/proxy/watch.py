@@ -26,7 +26,7 @@ class Progress:
     last_signs: tuple[float | None, float] | None = None
     quiet_s: float = 0.0
     loading_s: float = 0.0  # more quiet time, which a load explains
-    healthy_at: float = 0.0
+    last_healthy: float = 0.0
     unheard_s: float = 0.0  # quiet time since the last good health check, which nothing explains
 
 
@@ -80,8 +80,8 @@ class RolloutWatcher:
             progress.loading_s += self._poll_s  # limited, for a stuck engine never ends a load
         elif not replica.paused:
             progress.quiet_s += self._poll_s
-        if progress.healthy_at != replica.healthy_at:
-            progress.healthy_at, progress.unheard_s = replica.healthy_at, 0.0
+        if progress.last_healthy != replica.healthy_at:
+            progress.last_healthy, progress.unheard_s = replica.healthy_at, 0.0
         if replica.standing is not Standing.UP:  # it fell silent, though a load or a pause hid that at first
             progress.quiet_s = max(progress.quiet_s, progress.unheard_s)
         progress.unheard_s += self._poll_s

@@ -58,6 +58,20 @@ def cpu():
     save("proxy-cpu", results)
 
 
+def versus(other_python, rounds=12, count=1000):
+    """Against another checkout's proxy. Short rounds take turns, so that a busy machine slows both alike."""
+    for prompt_tokens in (135, 4000):
+        with routed("prefix", 2) as ours, routed("prefix", 2, other_python) as theirs:
+            spent = {ours: [], theirs: []}
+            for seed in range(rounds + 1):
+                for url, process in list(spent)[:: 1 if seed % 2 else -1]:
+                    work, before = iter(list(bodies(count, prompt_tokens, seed))), sum(process.cpu_times()[:2])
+                    uvloop.run(drive(url, work, 128, process))
+                    spent[url, process].append(sum(process.cpu_times()[:2]) - before)
+        here, there = (sum(seconds[1:]) / rounds / count * 1e6 for seconds in spent.values())  # the first warms up
+        print(f"{prompt_tokens}-token prompts: {here:.0f} µs here, {there:.0f} µs there, {here / there:.3f} times")
+
+
 def memory():
     with routed("prefix", 2) as (url, process):
         count = 10 * PUBLISHED_ROLLOUTS
@@ -68,5 +82,7 @@ def memory():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["cpu", "memory"])
-    {"cpu": cpu, "memory": memory}[parser.parse_args().what]()
+    parser.add_argument("what", choices=["cpu", "memory", "versus"])
+    parser.add_argument("python", nargs="*", help="for versus: the other checkout's")
+    args = parser.parse_args()
+    {"cpu": cpu, "memory": memory, "versus": versus}[args.what](*args.python)

@@ -82,7 +82,7 @@ async def deliver(adapter, count, log):
             await http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": adapter})
             seconds.append(time.monotonic() - started)
             cpu_s.append(sum(proxy.process.cpu_times()[:2]) - cpu_before)
-            assert all(name in replica.adapters for replica in replicas)
+            assert all(name in replica.held for replica in replicas)
             await http.post("/v1/unload_lora_adapter", json={"lora_name": name})
             await eventually(lambda: not any(replica.on_disk() for replica in replicas))
         times = {"load_s": round(median(seconds), 2), "proxy_cpu_s": round(median(cpu_s), 2)}

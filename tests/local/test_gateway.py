@@ -52,7 +52,8 @@ async def test_a_replica_reads_its_own_late_view_and_lists_the_buckets_path(rig,
     rig.late(0, **bucket)
     assert (await rig.load("v1")).status == 200
     assert cause in rig.events("loaded")[0]["retried_for"]
-    await eventually(lambda: rig.proxy.fleet.replicas[0].adapters == {"v1": str(rig.bucket / "v1")})
+    (copy,) = rig.bucket.glob(".v1-*")
+    await eventually(lambda: rig.proxy.fleet.replicas[0].adapters == {rig.proxy.sync.model("v1"): str(copy)})
 
 
 async def test_a_delivery_passes_it_and_is_never_late(rig):

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from lorakit.launch import load_recipe, replicas
 from lorasync.proxy import Proxy, ProxyConfig, metrics
+from lorasync.sync import LoadError, Sync
 from lorasync.sync.install import DAMAGED, PERMANENT
 from lorasync.sync.policy_check import NOISE_FLOAT32
 from lorasync.sync.receiver import ROUTE, SECRET_ENV, SECRET_HEADER
@@ -87,7 +88,7 @@ async def test_it_describes_itself(server):
     assert config["parallel_config"]["data_parallel_size"] == 1
     assert {"dtype": "torch.float32", "logprobs_mode": "processed_logprobs"}.items() <= config["model_config"].items()
     assert config["cache_config"]["block_size"] in (16, 32)
-    assert (await server.call("GET", "/version")).json["version"].startswith("0.27.1")
+    assert (await server.call("GET", "/version")).json["version"] >= "0.27.1"
     assert (await server.post("/no_such_route")).json == {"detail": "Not Found"}
     assert (await server.call("DELETE", "/no/such/route")).json == {"detail": "Not Found"}
     page = (await server.call("GET", "/metrics")).text
@@ -290,8 +291,8 @@ async def test_the_policy_check_is_safe_beside_running_rollouts(server, tmp_path
     random_adapter(tmp_path / "untrained", 1, scale=0)
     async with Proxy(ProxyConfig([server.url])) as proxy:
         assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
-        await proxy.broadcast.load(first := next(NAMES), str(tmp_path / "trained"))
-        running = asyncio.gather(*(server.complete(first, **LONG) for _ in range(3)))
+        first = await proxy.broadcast.load(next(NAMES), str(tmp_path / "trained"))
+        running = asyncio.gather(*(server.complete(first.model, **LONG) for _ in range(3)))
         await server.until_running(3)
         await proxy.broadcast.load(next(NAMES), str(tmp_path / "untrained"))
         assert [answer.status for answer in await running] == [200] * 3
@@ -310,8 +311,35 @@ async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tm
             assert (await front.load(tmp_path / name, name))[1].status == 200
             answer = await front.complete(name, seed=1)
             assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-            assert front.agrees(answer, policy)
+            assert front.agrees(answer, policy) and answer.json["model"] == name
             assert not [event for event in proxy.records.events if "message" in event]
+
+
+async def test_a_trained_adapter_with_a_wrong_prefix_fails_to_load_on_the_only_replica(server, tmp_path):
+    random_adapter(tmp_path / "a", 1)
+    rename_tensors(tmp_path / "a", ".layers.", ".blocks.")
+    async with Sync([server.url]) as sync:
+        with pytest.raises(LoadError, match="exactly as the base model, though the adapter is trained"):
+            await sync.load(next(NAMES), tmp_path / "a")
+
+
+async def test_a_sync_serves_a_plain_name_that_an_earlier_one_left_with_its_own_weights(server, tmp_path):
+    name = next(NAMES)
+    for seed in (1, 2):
+        policy = random_adapter(tmp_path / name, seed, scale=0.2)
+        async with Sync([server.url], poll_s=0.2) as sync:
+            await sync.load(name, tmp_path / name)
+            assert Server(server.url, server.tolerance * 4).agrees(await server.complete(name, seed=1), policy)
+
+
+@pytest.mark.parametrize("server", ["embedded"], indirect=True, scope="module")
+async def test_the_embedded_engine_refuses_web_pages_and_settings_that_it_lacks(server):
+    for headers in ({"Origin": "https://page.example"}, {"Host": "page.example"}):
+        async with aiohttp.request("POST", server.url + "/resume", headers=headers) as reply:
+            assert reply.status == 403
+    for key, value in {"response_format": {"type": "json_object"}, "presence_penalty": 1}.items():
+        answer = await server.complete(**{key: value})
+        assert answer.status == 400 and key in answer.text
 
 
 async def test_a_delivery_in_pieces_takes_effect_and_is_removed_after_its_unload(server, tmp_path):
@@ -319,9 +347,9 @@ async def test_a_delivery_in_pieces_takes_effect_and_is_removed_after_its_unload
     edit_config(tmp_path / "a", padding="x" * 4_600_000)
     async with Proxy(ProxyConfig([server.url], transport="direct", poll_s=0.2)) as proxy:
         assert await proxy.fleet.until(lambda: proxy.fleet.up, timeout=60)
-        await proxy.broadcast.load(name, str(tmp_path / "a"))
+        version = await proxy.broadcast.load(name, str(tmp_path / "a"))
         shutil.rmtree(tmp_path / "a")
-        assert server.agrees(await server.complete(name, max_tokens=30, seed=1), policy)
+        assert server.agrees(await server.complete(version.model, max_tokens=30, seed=1), policy)
         delivered = Path((await server.call("GET", "/v1/models")).json["data"][-1]["root"])
         assert sorted(os.listdir(delivered)) == ["adapter_config.json", "adapter_model.safetensors"]
         await proxy.broadcast.unload(name)

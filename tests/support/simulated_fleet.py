@@ -18,6 +18,7 @@ from lorasync.proxy.command import allow_many_connections
 from .fake_replica import FakeReplica
 
 SECONDS_PER_TOKEN = 0.0003
+VERSIONS = 32
 
 
 def words_as_tokens(messages):
@@ -54,7 +55,8 @@ class Simulated(FakeReplica):
             size = (len(body["prompt"]) // 100 * 100 + 35, body["max_tokens"])
             if size not in self.replies:
                 self.replies[size] = vllm_sized_reply(*size)
-            return web.Response(body=self.replies[size], content_type="application/json")
+            named = b'{"model":"%b",' % body["model"].encode() + self.replies[size][1:]
+            return web.Response(body=named, content_type="application/json")
 
         chat = "messages" in body
         prompt = words_as_tokens(body["messages"]) if chat else body["prompt"]
@@ -80,7 +82,7 @@ async def main(ports):
         replica.port = port
         await replica.start()
         # vllm-router cannot broadcast a load, so the versions are there from the start.
-        replica.adapters = {f"v{version}": ("", 0) for version in range(32)}
+        replica.adapters = {f"v{version}": ("", 0) for version in range(VERSIONS)}
     await asyncio.Event().wait()
 
 

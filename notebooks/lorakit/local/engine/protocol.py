@@ -10,6 +10,7 @@ from .core import Engine, Request
 from .sampling import Sampling
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Zero = Annotated[float, Meta(ge=0, le=0)]
 _AS_GIVEN = ("temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos")
 
 
@@ -35,7 +36,15 @@ class Completion(msgspec.Struct):
     return_tokens_as_token_ids: bool = False
     n: Literal[1] = 1
     repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
+    presence_penalty: Zero = 0.0
+    frequency_penalty: Zero = 0.0
+    min_tokens: Literal[0] = 0
     stop: None = None
+    response_format: None = None
+    structured_outputs: None = None
+    logit_bias: None = None
+    allowed_token_ids: None = None
+    tools: None = None
 
     def to_request(self, engine: Engine, adapter: Adapter | None) -> Request:
         if self.messages:

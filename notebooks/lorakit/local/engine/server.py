@@ -11,6 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
+from lorasync.proxy.routes import from_a_web_page
+from lorasync.sync.checks import LOOPBACK
+
 from .adapters import Adapter
 from .core import Engine
 from .driver import Driver
@@ -44,7 +47,22 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return _error(400, "BadRequestError", str(error))
 
 
+def _no_web_pages(host: str) -> Middleware:
+    """A server that listens beyond loopback has names of its own, so there only an Origin gives a page away."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        refusal = from_a_web_page(request)
+        if refusal and (host in LOOPBACK or "Origin" in request.headers):
+            return _error(403, "Forbidden", refusal)
+        return await handler(request)
+
+    return middleware
+
+
 class Server:
+    """The routes of one engine. `app` is the aiohttp application, and `driver.run()` makes the tokens."""
+
     def __init__(self, engine: Engine, middlewares: Sequence[Middleware] = ()) -> None:
         self.engine, self.driver = engine, Driver(engine)
         self.name = engine.config.served_model_name or engine.config.model
@@ -172,7 +190,7 @@ class Server:
 
 async def serve(engine: Engine, host: str, port: int, middlewares: Sequence[Middleware] = ()) -> None:
     """Serve until the engine dies."""
-    server = Server(engine, middlewares)
+    server = Server(engine, [_no_web_pages(host), *middlewares])
     runner = web.AppRunner(server.app, handler_cancellation=True, access_log=None, keepalive_timeout=5)
     await runner.setup()
     await web.TCPSite(runner, host, port, backlog=4096).start()
