@@ -69,7 +69,8 @@ def shared_replica(shared_bucket):
 
     It sees `shared_bucket` a second late, and no other folder. A run elsewhere needs transport="direct".
     """
-    with replicas(load_recipe(replicas=1, transport="direct", bucket_lag_s=1), shared_bucket) as started:
+    recipe = load_recipe(replicas=1, transport="direct", bucket_lag_s=1, eval_dataset="toy")  # with a slot for that
+    with replicas(recipe, shared_bucket) as started:
         yield {"replica_urls": ",".join(started.gateways), "replica_token_env": TOKEN_ENV}
 
 

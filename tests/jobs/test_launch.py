@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -156,6 +157,7 @@ def test_little_goes_through_the_mount_and_what_it_drops_is_uploaded(shared, fir
 
 def test_the_jobs_run_the_code_that_launched_them(shared, first):
     assert Path(first.trainer["PYTHONPATH"].split(":")[0]).parent == first.jobs[-1].folder
+    assert subprocess.run([shared.hub.job_python, "-Pc", "import lorasync"], capture_output=True).returncode == 1
     code = zipfile.ZipFile(next(shared.hub.bucket_folder().glob("code/*/code.zip")))
     assert {name.partition("/")[0] for name in code.namelist()} == {"lorakit", "lorasync"}
     assert code.read("lorasync/proxy/router.py") == (ROOT / "lib/proxy/router.py").read_bytes()

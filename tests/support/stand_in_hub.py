@@ -6,9 +6,10 @@ import hashlib
 import json
 import os
 import re
-import sys
+import sysconfig
 import threading
 import time
+import venv
 
 from aiohttp import web
 
@@ -40,6 +41,14 @@ def broken_rule(job, buckets):
     return next((rule for rule, kept in rules.items() if not kept), None)
 
 
+def python_without_our_packages(folder):
+    """As in a Job's image. A folder that a .pth file names is searched, but its own .pth files are not run."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return str(folder / "bin/python")
+
+
 class StandInHub:
     user, token = "tester", "hf_" + "stand-in-token"
 
@@ -54,7 +63,7 @@ class StandInHub:
         self.idle = set()  # kinds of Job that only sleep: trainer, replica, rehearsal
         self.skipped = set()  # and those that end at once, with code 0
         self.rewrites = {}  # text in a Job's script -> what is run in its place
-        self.job_python, self.pip_python, self.vllm_python = sys.executable, None, None
+        self.job_python, self.pip_python, self.vllm_python = python_without_our_packages(folder / "python"), None, None
         self.gateway_limit_s, self.gateway_faults = None, []
         self.availability = {}
         self.models = {}  # a Hub name -> the folder that is served under it

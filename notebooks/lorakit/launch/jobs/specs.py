@@ -28,7 +28,8 @@ IN_THE_IMAGE = ("aiohttp", "numpy", "pydantic", "pyyaml", "regex", "requests", "
 KEEP = "python3 -m pip list --format=freeze | grep -iE '^(torch|vllm|triton|flashinfer)' > keep.txt"
 INSTALL = "python3 -m pip install --break-system-packages --constraint keep.txt --requirement"
 ONLY_IF_IT_FAILS = "> pip.log 2>&1 || ! tail -n 30 pip.log"  # with --quiet, pip would not say what conflicts
-_UNPACK = 'cd "$(mktemp -d)" && python3 -m zipfile -e {code}/code.zip .'
+# Neither package is installed in the image, so every process of the Job finds them through PYTHONPATH.
+_UNPACK = 'cd "$(mktemp -d)" && python3 -m zipfile -e {code}/code.zip . && export PYTHONPATH="$PWD"'
 _ADD_PINS = f"{KEEP} && ({INSTALL} {{code}}/requirements.txt {ONLY_IF_IT_FAILS})"
 TRAINER_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # rows of changing length fragment the memory
 CHECKING, PASSED = "checking: ", "ok  "  # how the lines of a rehearsal's log begin
