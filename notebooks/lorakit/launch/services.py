@@ -20,6 +20,8 @@ from .memory import A_SMALL_CARD, shares
 PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
 
+_VLLM_HERE_ENV = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+
 # vLLM's CPU build: its smallest block is 32, and its LoRA layers have no float32.
 VLLM_CPU_FLAGS = ["--enforce-eager", "--dtype", "float32", "--lora-dtype", "bfloat16", "--block-size", "32"]
 VLLM_CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -143,8 +145,8 @@ def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
 
 
 def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
-    program = [vllm.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", recipe.model_source]
-    env = VLLM_ENV | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | _sharing(recipe)
+    program = [vllm.python, "-P", str(Path(__file__).with_name("serve_with_vllm.py")), "serve", recipe.model_source]
+    env = VLLM_ENV | _VLLM_HERE_ENV | _sharing(recipe)
     if vllm.cpu_build:
         return program + VLLM_CPU_FLAGS, env | VLLM_CPU_ENV
     card = find_card(recipe.device) or A_SMALL_CARD
