@@ -32,7 +32,12 @@ def coin(completion_ids, **_):
 
 def agreement(row):
     """How far the trainer's probabilities are from the sampler's. At the first step both have the same weights."""
-    return {"kl": row["kl"], "shift": row["shift/replica_0"]}
+    return {
+        "kl": row["kl"],
+        "shift": row["shift/replica_0"],
+        "gap": row["first_step/gap"],
+        "limit": row["first_step/limit"],
+    }
 
 
 def toy_run(device, folder, small):

@@ -15,7 +15,6 @@ from lorakit.local.engine.core import Engine, EngineConfig, Request
 from lorakit.local.engine.sampling import Sampling
 from lorakit.task.chat import Turn
 from lorakit.train.fast_step import speed_up
-from lorakit.train.replica_kl import ReplicaKl
 from support import bare_trainer, one_process
 
 LEVERS = {"share_prompts": True, "skip_zero_advantages": True, "gradient_checkpointing": True}  # as in the preset gpu
@@ -69,7 +68,7 @@ def main(device, folder):
     adapter = engine.load("v2", adapter.path)
     adapter.weights[layer] = (a.cpu(), b)
     found["engine_left_behind"] = failure_of(lambda: take_turn([1, 2, 3]))
-    (kl,) = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ReplicaKl))
+    kl = trainer.replica_kl
     kl._sums = torch.zeros(kl._sums.shape)
     found["trainer_left_behind"] = failure_of(lambda: bare_trainer.gradient(trainer, row))
     (folder / "found.json").write_text(json.dumps(found))

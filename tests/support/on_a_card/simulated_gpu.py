@@ -47,6 +47,8 @@ class OnCard(torch.Tensor):
         tensors = []
         _each_tensor(tensors.append, [args, options])
         _refuse_a_mix(operation, args, tensors)
+        if card.name == "Mac" and operation is aten.mm.out and not options["out"].is_contiguous():
+            raise RuntimeError("On macOS 14 and 15, a product that is written into a slice comes out wrong.")
         target = options.get("device")
         leaves_the_card = target is not None and target.type != NAME
         counts["operations"] += not operation.is_view
