@@ -1,5 +1,6 @@
 """TRL's synchronous GRPOTrainer on a prepared run folder's task, adapter and batch: synchronous.py OUT."""
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
 from lorakit.runfolder import PROBLEMS, RunFolder, read_rows
+from lorakit.task.brief import brief
 from lorakit.task.replies import load_tokenizer
 from lorakit.task.reward import BoxedReward
 
@@ -19,6 +21,17 @@ class Announce(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         if "reward" in logs:
             print(f"step {state.global_step}/{state.max_steps}  reward {logs['reward']:.2f}", flush=True)
+
+
+def plain_function(recipe):
+    """The recipe's one reward, to be called in this process as TRL calls any."""
+    (source,) = recipe.rewards
+    if source == "boxed":
+        return BoxedReward(recipe.max_tokens, load_tokenizer(recipe.model_source)[1])
+    if source == "brief":
+        return brief
+    file, _, name = source.rpartition(":")
+    return runpy.run_path(file)[name]
 
 
 out = Path(sys.argv[1])
@@ -32,7 +45,7 @@ set_seed(recipe.seed)
 trainer = GRPOTrainer(
     model=recipe.model_source,
     args=GRPOConfig(str(out), **batch, **optimiser, **plain, **steps),
-    reward_funcs=BoxedReward(recipe.max_tokens, load_tokenizer(recipe.model_source)[1]),
+    reward_funcs=plain_function(recipe),
     train_dataset=Dataset.from_list(read_rows(out / PROBLEMS)),
     peft_config=LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear"),
     callbacks=[Announce()],

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ from . import miniature
 _KIT = Path(__file__).parents[1]
 _CODE_ON_TRIAL = ("train/*.py", "local/engine/*.py", "launch/miniature.py", "launch/model_trial.py")
 _PACKAGES_ON_TRIAL = ("torch", "transformers", "peft", "trl")
-_SETTINGS_ON_TRIAL = {"target_modules", "share_prompts", "skip_zero_advantages", "gradient_checkpointing"}
+_SETTINGS_ON_TRIAL = {"share_prompts", "skip_zero_advantages", "gradient_checkpointing"}
 
 
 def checked_tokenizer(recipe: Recipe) -> tuple[Any, tuple[int, ...]]:
@@ -99,6 +100,8 @@ def _is_a_toy(recipe: Recipe) -> bool:
 def trial_of(recipe: Recipe, config: Any) -> dict[str, Any]:
     """The arguments of `model_trial.find_fault`: all that its result depends on, beside the code."""
     settings = recipe.model_dump(include=_SETTINGS_ON_TRIAL)
+    # A miniature has fewer layers, so `layers.20.mlp.up_proj` is tried as `mlp.up_proj`.
+    settings["target_modules"] = sorted({re.sub(r"^(.*\.)?\d+\.", "", name) for name in recipe.target_modules})
     settings["engine"] = "vllm" if recipe.replica_urls else recipe.engine
     settings["trl"] = {key: value for key, value in recipe.trl.items() if key == "router_aux_loss_coef"}
     values = json.loads(json.dumps(config.to_dict(), default=str))

@@ -10,6 +10,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.utils import create_model_from_path
 
+from ..errors import RunError
+
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter_noise")
 
 
@@ -21,7 +23,12 @@ def load_model(name: str, *, attention: str, untie_head: bool = False, **options
     architecture = architecture_of(config)
     options["attn_implementation"] = _usable_attention(attention, architecture, config.get_text_config())
     options["use_kernels"] = False  # or a GPU's first step would fetch unpinned kernels from the Hub
-    model = create_model_from_path(name, architecture, config=config, **options)
+    model, loaded = create_model_from_path(name, architecture, config=config, output_loading_info=True, **options)
+    if missing := sorted(loaded["missing_keys"]):  # transformers only warns, and draws them at random
+        raise RunError(
+            f"The files of {name} lack {len(missing)} of the weights that its config.json calls for, such as "
+            f"{missing[0]}. Download or save the model again, whole."
+        )
 
     _declare_logit_scale(model.config.get_text_config())
     if untie_head and model.config.tie_word_embeddings:  # FSDP2 cannot shard one tensor into two groups
