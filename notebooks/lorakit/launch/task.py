@@ -36,7 +36,7 @@ class Sets(NamedTuple):
 
 
 @whole_imports()
-def load_task(recipe: Recipe, say: Say = print) -> CheckedProblems:
+def load_task(recipe: Recipe, say: Say = print, *, tell_of_code: bool = True) -> CheckedProblems:
     """The problems of `dataset`.
 
     Raises InputError if they, the model or the user's code cannot be trained with.
@@ -53,7 +53,7 @@ def load_task(recipe: Recipe, say: Say = print) -> CheckedProblems:
         return that_fit(problems, tokenizer, recipe.context, recipe.max_tokens, say=say, **options)
 
     kept = fitting(None)
-    if chat and (tools := check_code(recipe, chat, kept, say)):
+    if chat and (tools := check_code(recipe, chat, kept, say if tell_of_code else lambda _: None)):
         kept = fitting(tools)
     if recipe.sampling:
         effect = "replicas report other probabilities than the trainer computes. That biases `ratio` and `kl`"
@@ -69,7 +69,7 @@ def load_task(recipe: Recipe, say: Say = print) -> CheckedProblems:
 def load_held_out(recipe: Recipe, say: Say = print) -> CheckedProblems:
     """The problems of `eval_dataset`."""
     try:
-        return load_task(recipe.held_out, lambda text: say(f"Held out: {text}"))
+        return load_task(recipe.held_out, lambda text: say(f"Held out: {text}"), tell_of_code=False)
     except InputError as error:
         raise InputError(f"eval_dataset: {error}") from error
 
