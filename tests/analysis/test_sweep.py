@@ -71,10 +71,30 @@ def test_a_repeated_seed_and_an_unfinished_run_show(tmp_path):
 
 def test_runs_whose_files_were_edited_are_not_taken_for_seeds(tmp_path):
     folders = [ending_at(tmp_path / name, seed=seed, reward="/r.py:f") for seed, name in enumerate("abc")]
-    for folder, digest in zip(folders, ["00", "00", "ff"], strict=True):
-        write_json(folder / "run.json", json.loads((folder / "run.json").read_text()) | {"inputs": {"reward": digest}})
+    for folder, code in zip(folders, ["first", "first", "edited"], strict=True):
+        (folder / "reward.py").write_text(code)
     rows = [(row["reward"], row["seeds"]) for row in table_of(*folders)]
     assert rows == [("…/r.py:f (version 1)", "2"), ("…/r.py:f (version 2)", "1")]
+
+
+def test_seeds_share_a_row_whatever_their_budgets_and_servers(tmp_path):
+    first = ending_at(tmp_path / "a", max_cost_usd=9, replica_urls=["http://one"])
+    (row,) = table_of(first, ending_at(tmp_path / "b", seed=1, replica_urls=["http://other"]))
+    assert row["seeds"] == "2"
+
+
+@pytest.mark.parametrize("change", [{"model_revision": "bb"}, {"inputs": {"init-adapter/a.safetensors": "ff"}}])
+def test_other_weights_under_one_name_are_not_taken_for_seeds(tmp_path, change):
+    folders = [ending_at(tmp_path / name, seed=seed, init_adapter="/start") for seed, name in enumerate("abc")]
+    recorded = {"id": "x", "model_revision": "aa", "inputs": {"init-adapter/a.safetensors": "00"}}
+    for folder, own in zip(folders, [{}, {}, change], strict=True):
+        write_json(folder / "run.json", json.loads((folder / "run.json").read_text()) | recorded | own)
+    assert [row["seeds"] for row in table_of(*folders)] == ["2", "1"]
+
+
+def test_the_stored_runs_of_every_release_are_reported_together(tmp_path):
+    text = write_report(ROOT / "tests/stored", tmp_path).text
+    assert all(f"{name}: " in text for name in ("format-1-whole", "release-0.2", "release-0.3"))
 
 
 def test_columns_are_single_settings_without_local_folders(tmp_path):
@@ -89,7 +109,7 @@ def test_columns_are_single_settings_without_local_folders(tmp_path):
 def test_a_key_that_is_newer_than_a_run_is_no_difference_and_unrelated_runs_go_by_name(tmp_path):
     old = ROOT / "data/runs/bottlenecks/capped"
     recipe = {key: value for key, value in load_run(old).recipe.items() if key != "steps"}
-    newer = made_up_run(tmp_path / "a", 25, **recipe, eval_dataset="toy")
+    newer = made_up_run(tmp_path / "a", 25, **recipe | {"eval_dataset": "toy"})
     assert list(table_of(old, newer)[0])[:3] == ["runs", "eval_dataset", "seeds"]
     other = made_up_run(tmp_path / "b", 2, rank=2, alpha=3, group_size=3, replicas=5, max_tokens=9, temperature=0.5)
     assert list(table_of(old, other)[1].items())[:2] == [("runs", "b"), ("seeds", "1")]

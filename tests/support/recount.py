@@ -8,8 +8,8 @@ from statistics import fmean
 from pytest import approx
 
 from lorakit.analysis import load_run, plots, write_report
-from lorakit.analysis.runs import REWARD_NAMES
 from lorakit.runfolder import read_rows
+from lorakit.runfolder.older import REWARD_NAMES
 
 FIGURES = {
     "reward": lambda row: row["reward"],

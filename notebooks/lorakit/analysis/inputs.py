@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from .. import runfolder
 from ..task.data import ASK_FOR_BOX
 from .runs import Run
 
-# What a run's folder tells of one input, surest first: its own `copy`, the `digest` in run.json, or
-# only the `name` in the recipe.
+# What a run's folder tells of one input, surest first: its own `copy`, a `digest` in run.json, or only
+# the `name` in the recipe. None is what the folder lacks.
 Fingerprint = dict[str, Any]
 
 
@@ -56,7 +56,7 @@ def _held_out_problems(run: Run) -> Fingerprint:
 def _problems(run: Run, copy: object, prefix: str) -> Fingerprint:
     keys = (f"{prefix}split", f"{prefix}subset", "prompt_column", "answer_column")
     part = [run.recipe.get(key) or "" for key in keys]
-    digest = _recorded(run, f"{prefix}dataset")
+    digest = run.about.get("inputs", {}).get(f"{prefix}dataset")
     name = run.recipe.get(f"{prefix}dataset", "")
     return {"copy": copy, "digest": digest and [digest, part], "name": [name, part]}
 
@@ -77,29 +77,31 @@ def _reward(run: Run) -> Fingerprint:
     weights = run.recipe.get("reward_weights") or [1.0] * len(rewards)
     terms = [[source.rpartition(":")[2] for source in sources], weights]
     if not _file_names(sources):  # all are built in
-        return {"copy": terms, "digest": terms, "name": terms}
+        return {"digest": terms, "name": terms}
     only_tools = _file_names(_listed(run, "tools")) - _file_names(sources)
-    copy = _contents(file for file in _code(run) if file.name not in only_tools)
-    digest = _recorded(run, "reward")
-    return {"copy": copy and [terms, copy], "digest": digest and [terms, digest], "name": [sources, weights]}
+    code = _digests(run, runfolder.REWARD, runfolder.CODE, but=only_tools)
+    return {"digest": code and [terms, code], "name": [sources, weights]}
 
 
 def _tools(run: Run) -> Fingerprint:
     tools = _listed(run, "tools")
-    return {"copy": _contents(_code(run)) if _file_names(tools) else None, "name": tools}
+    return {"digest": _digests(run, runfolder.CODE) if _file_names(tools) else None, "name": tools}
 
 
 def _model(run: Run) -> Fingerprint:
-    return {"digest": _recorded(run, "model"), "name": run.recipe.get("model")}
+    digest = run.about.get("model_revision") or _digests(run, runfolder.MODEL)
+    return {"digest": digest, "name": run.recipe.get("model")}
 
 
 def _first_adapter(run: Run) -> Fingerprint:
-    weights = run.folder.glob(f"{runfolder.INIT}/*.safetensors") if run.folder else ()
-    return {"copy": _contents(weights), "name": run.recipe.get("init_adapter", "")}
+    return {"digest": _digests(run, runfolder.INIT), "name": run.recipe.get("init_adapter", "")}
 
 
-def _recorded(run: Run, key: str) -> str | None:
-    return run.about.get("inputs", {}).get(key)
+def _digests(run: Run, *places: str, but: Collection[str] = ()) -> list[str] | None:
+    """Of the files that were copied to these places in the run, whatever their names, but for those named."""
+    copies = {Path(name): digest for name, digest in run.about.get("inputs", {}).items()}
+    found = [digest for path, digest in copies.items() if path.parts[0] in places and path.name not in but]
+    return sorted(found) or None
 
 
 def _listed(run: Run, key: str) -> list[str]:
@@ -110,17 +112,6 @@ def _listed(run: Run, key: str) -> list[str]:
 def _file_names(sources: list[str]) -> set[str]:
     """Of those that are FILE.py:NAME."""
     return {Path(source.rpartition(":")[0]).name for source in sources if ".py:" in source}
-
-
-def _code(run: Run) -> list[Path]:
-    if not run.folder:
-        return []
-    paths = [run.folder / runfolder.REWARD, *run.folder.glob(f"{runfolder.CODE}/**/[!.]*")]
-    return [path for path in paths if path.is_file() and path.suffix != ".pyc"]
-
-
-def _contents(files: Iterable[Path]) -> list[bytes] | None:
-    return sorted(hashlib.sha256(file.read_bytes()).digest() for file in files) or None
 
 
 FINGERPRINTS: dict[str, Callable[[Run], Fingerprint]] = {

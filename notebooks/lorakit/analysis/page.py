@@ -13,10 +13,11 @@ from typing import Any
 import pandas as pd
 
 from .. import runfolder
+from ..runfolder.older import REWARD_NAMES
 from ..task.chat import BROKEN_OFF
 from .averages import weights
 from .held_out import score_of
-from .runs import REWARD_NAMES, Run
+from .runs import Run
 from .sweep import Sweep
 from .verdict import Verdict
 

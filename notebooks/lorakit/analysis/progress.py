@@ -20,7 +20,7 @@ def doubts_about_scores(run: Run) -> Iterator[Verdict]:
     if unreliable := [score for score in scores(run) if not score.reliable]:
         steps = ", ".join(str(score.step) for score in unreliable)
         where = f"at step {steps}" if len(unreliable) == 1 else f"at steps {steps}"
-        reason = "The reward gave None for most of the replies. Such a score decides nothing in this report."
+        reason = "A reward gave None for most of the replies. Such a score decides nothing in this report."
         yield Verdict("Mostly unscored evaluation", where, [reason], "bad", "find out why the reward gives None.")
 
     if shared := run.about.get("held_out", {}).get("also_in_training"):

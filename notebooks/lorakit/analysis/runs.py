@@ -12,10 +12,10 @@ import pandas as pd
 
 from .. import runfolder
 from ..errors import InputError
+from ..runfolder import RunFolder
+from ..runfolder.older import REWARD_NAMES
 from .averages import recounted
 from .logs import STATE, log_in, read_metrics, read_records
-
-REWARD_NAMES = {"BoxedReward": "boxed"}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def load_run(source: str | Path, name: str | None = None) -> Run:
 
 def runs_in(path: Path, levels: int = 3) -> list[Path]:
     """The run folders at `path` or up to `levels` below it, hidden folders aside."""
-    if log_in(path) or (path / runfolder.RUN).exists():
+    if log_in(path) or RunFolder(path).exists:
         return [path]
     if not levels:
         return []
@@ -98,7 +98,7 @@ def _as_people_sort(folder: Path) -> list[Any]:
 
 
 def _load_folder(path: Path, log: Path, name: str | None) -> Run:
-    about = runfolder.read_run(path) if (path / runfolder.RUN).exists() else {}
+    about = RunFolder(path).about if RunFolder(path).exists else {}
     rollouts = runfolder.each_row(path / runfolder.ROLLOUTS, skip_broken=True)
     recipe = about.get("recipe", {})
     metrics = recounted(read_metrics(log), rollouts, all_kept=recipe.get("keep_rollouts") == "all")

@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-from ..keys import Is, keys_that
-from ..recipe import Recipe
+from ..keys import Is, Recipe, keys_that
 from .runs import Run
 
 _FREE_TEXT = ("system_prompt", "prompt_suffix")
@@ -21,8 +20,10 @@ def public_settings(run: Run) -> dict[str, str]:
 
 
 def private_settings(run: Run) -> str:
-    """Only to tell runs apart, and never to be shown."""
-    return json.dumps([_whole_recipe(run).get(key) for key in sorted(keys_that(Is.PRIVATE))])
+    """Those that may change what a run learns. They only tell runs apart, and are never shown."""
+    keys = keys_that(Is.PRIVATE) - keys_that(Is.FREE) - keys_that(Is.CHORE)
+    recipe = _whole_recipe(run)
+    return json.dumps([recipe.get(key) for key in sorted(keys)])
 
 
 def _whole_recipe(run: Run) -> dict[str, Any]:

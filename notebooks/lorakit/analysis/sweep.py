@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ..keys import Is, keys_that
 from . import inputs
 from .averages import ends
 from .held_out import final_score, last_score
@@ -59,7 +60,8 @@ class Sweep:
 
     def _rows(self) -> list[Row]:
         differing = [key for key, texts in self.settings.items() if len(set(texts) - {None}) > 1]
-        differing = [key for key in differing if key != "seed"]
+        no_part_of_the_experiment = {"seed", *keys_that(Is.CHORE)}
+        differing = [key for key in differing if key not in no_part_of_the_experiment]
         groups = defaultdict(list)
         for place, run in enumerate(self.runs):
             shown = tuple(self.settings[key][place] or "not recorded" for key in differing)
