@@ -21,6 +21,8 @@ ON_A_CPU, _ON_A_GPU = _settings("_on_a_cpu"), _settings("_on_a_gpu")
 def for_a_real_model(device: str, max_tokens: int = 0) -> dict[str, Any]:
     """Longer replies go through the trainer in smaller micro-batches, so that a step's memory stays the same."""
     sizes = ON_A_CPU if device == "cpu" else _ON_A_GPU
-    row, step = sizes["micro_batch"] * sizes["max_tokens"], sizes["micro_batch"] * sizes["accumulation"]
-    micro_batch = next((size for size in (8, 4, 2) if size * (max_tokens or sizes["max_tokens"]) <= row), 1)
-    return sizes | {"micro_batch": micro_batch, "accumulation": step // micro_batch}
+    tokens_a_row = sizes["micro_batch"] * sizes["max_tokens"]
+    samples_a_step = sizes["micro_batch"] * sizes["accumulation"]
+    reply = max_tokens or sizes["max_tokens"]
+    micro_batch = next((size for size in (8, 4, 2) if size * reply <= tokens_a_row), 1)
+    return sizes | {"micro_batch": micro_batch, "accumulation": samples_a_step // micro_batch}

@@ -37,10 +37,13 @@ def resolve(source: str | Path, changes: Mapping[str, Any]) -> Recipe:
     values = _merged(values, _from_here(changes))
     is_large = values.get("model", "toy") not in BUILT_IN
     is_for_a_toy = PRESETS[preset].get("model", "toy") in BUILT_IN
-    base = PRESETS[preset] | ({"eval_dataset": ""} if "dataset" in values else {})
+    base = dict(PRESETS[preset])
+    if "dataset" in values:  # the preset's held-out problems are of another task
+        base["eval_dataset"] = ""
     if is_large and is_for_a_toy:
         device = values.get("device", "cpu")
-        base |= for_a_real_model(device, _validated(base | for_a_real_model(device), values).max_tokens)
+        max_tokens = _validated(base | for_a_real_model(device), values).max_tokens
+        base |= for_a_real_model(device, max_tokens)
     return _validated(base, values)
 
 

@@ -17,9 +17,9 @@ from lorakit.launch.api import _confirmer
 from lorakit.launch.jobs import watchdog
 from lorakit.launch.jobs.cost import START_UP_S, estimate, slowest_rollout_s
 from lorakit.launch.jobs.hardware import ATTENTION_KERNEL, FLAVORS
+from lorakit.launch.jobs.offer import not_rehearsed
 from lorakit.launch.jobs.specs import Launch, job_specs
 from lorakit.launch.jobs.watchdog import reason_to_stop
-from lorakit.launch.on_jobs import not_rehearsed
 from lorakit.local import toy
 from lorakit.presets import PRESETS
 from lorakit.recipe import parse_setting

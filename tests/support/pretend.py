@@ -100,7 +100,7 @@ def install(monkeypatch, folder, train=train):
     monkeypatch.setattr(local, "start_processes", start_processes)
     monkeypatch.setattr(on_jobs, "Hub", lambda *_: hub)
     monkeypatch.setattr(on_jobs, "Bucket", lambda *_: bucket)
-    monkeypatch.setattr(on_jobs, "_start", start_jobs)
-    monkeypatch.setattr(on_jobs, "_follow", lambda *_: "")
+    monkeypatch.setattr(on_jobs, "start_jobs", start_jobs)
+    monkeypatch.setattr(on_jobs, "follow", lambda *_: "")
     monkeypatch.setattr(shipping, "code_zip", lambda: b"")
     return bucket

@@ -9,6 +9,20 @@ from .local import start
 from .planning import describe, plan
 from .try_command import try_recipe
 
-__all__ = ["Recipe", "describe", "load_recipe", "plan"]
-__all__ += ["doctor", "download", "logs", "replicas", "run", "start", "status", "stop"]
-__all__ += ["evaluate_run", "filter_problems", "try_recipe"]  # these sample in this process
+__all__ = [
+    "Recipe",
+    "describe",
+    "doctor",
+    "download",
+    "evaluate_run",
+    "filter_problems",
+    "load_recipe",
+    "logs",
+    "plan",
+    "replicas",
+    "run",
+    "start",
+    "status",
+    "stop",
+    "try_recipe",
+]

@@ -20,10 +20,11 @@ from . import home
 from .jobs import probe, shipping
 from .jobs.cost import BILLING_STEP_S, EXPOSED_PORT, PRICES, WATCHDOG_FLAVOR, estimate, slowest_rollout_s
 from .jobs.hub import TRIES, Hub, obituary, url_of
+from .jobs.offer import cautions, not_rehearsed
 from .jobs.specs import CHECKING, MOUNT, PASSED, PORT, VLLM_IMAGE, JobSpec, Launch, rehearsal_command
 from .jobs.storage import Bucket
 from .jobs.watchdog import ENDED, LAUNCH_LABEL
-from .on_jobs import Confirm, cautions, not_rehearsed
+from .on_jobs import Confirm
 from .prepare import prepare
 
 TIMEOUT_S = 600
@@ -47,9 +48,8 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
     launch_id = secrets.token_hex(6)
     launch = Launch(recipe, f"doctor-{launch_id}", hub.namespace, launch_id)
     bucket, specs = Bucket(hub, launch.bucket), _specs(launch)
-    hours = {name: (spec.timeout_s + BILLING_STEP_S) / 3600 for name, spec in specs.items()}
-    cents = math.ceil(100 * (prices[WATCHDOG_FLAVOR] * sum(hours.values()) + EXPOSED_PORT * hours["reader"]))
-    if not confirm(f"Create the private bucket {bucket.id} and start three CPU Jobs, for at most ${cents / 100:.2f}."):
+    at_most = _worst_usd(specs, prices[WATCHDOG_FLAVOR])
+    if not confirm(f"Create the private bucket {bucket.id} and start three CPU Jobs, for at most ${at_most:.2f}."):
         raise InputError("The bucket, gateway and image were not checked. They need a confirmation, or --yes.")
     bucket.create()
     try:
@@ -78,17 +78,39 @@ def doctor(recipe: Recipe, *, confirm: Confirm, say: Say) -> dict[str, Any]:
     return result
 
 
+def _worst_usd(specs: dict[str, JobSpec], usd_per_hour: float) -> float:
+    hours = {name: (spec.timeout_s + BILLING_STEP_S) / 3600 for name, spec in specs.items()}
+    usd = usd_per_hour * sum(hours.values()) + EXPOSED_PORT * hours["reader"]
+    return math.ceil(100 * usd) / 100
+
+
 def _specs(launch: Launch) -> dict[str, JobSpec]:
     recipe = launch.recipe
     # Twice the modelled time, and by default three minutes at least, so that the result serves every preset.
-    hold_s = math.ceil(min(max(2 * slowest_rollout_s(recipe), 18 * recipe.poll_s), LONGEST_REQUEST_S))
+    wanted_s = max(2 * slowest_rollout_s(recipe), 18 * recipe.poll_s)
+    hold_s = math.ceil(min(wanted_s, LONGEST_REQUEST_S))
     program = ["python3", "-uB", f"{MOUNT}/{launch.code_path}/probe.py", f"{MOUNT}/{launch.run_path}"]
-    write, read = program + flags(hold_s=hold_s), program + flags(host="0.0.0.0", port=PORT)
     probe_job = functools.partial(launch.job, env=launch.receiver_env, needs_receiver_secret=True)
-    writer = probe_job("writer", command=write, timeout_s=TIMEOUT_S + hold_s, writes=True, needs_token=True)
-    reader = probe_job("reader", command=read, timeout_s=writer.scheduling_timeout_s + writer.timeout_s, expose=[PORT])
-    rehearse = rehearsal_command(launch)
-    rehearsal = launch.job("rehearsal", VLLM_IMAGE, command=rehearse, timeout_s=REHEARSAL_TIMEOUT_S, needs_token=True)
+    writer = probe_job(
+        "writer",
+        command=program + flags(hold_s=hold_s),
+        timeout_s=TIMEOUT_S + hold_s,
+        writes=True,
+        needs_token=True,
+    )
+    reader = probe_job(
+        "reader",
+        command=program + flags(host="0.0.0.0", port=PORT),
+        timeout_s=writer.scheduling_timeout_s + writer.timeout_s,
+        expose=[PORT],
+    )
+    rehearsal = launch.job(
+        "rehearsal",
+        VLLM_IMAGE,
+        command=rehearsal_command(launch),
+        timeout_s=REHEARSAL_TIMEOUT_S,
+        needs_token=True,
+    )
     return {spec.name: spec for spec in (rehearsal, reader, writer)}
 
 
@@ -158,9 +180,11 @@ def _judge_rehearsal(hub: Hub, job: JobInfo, say: Say) -> list[str]:
 def _wait(hub: Hub, job: JobInfo, spec: JobSpec) -> JobInfo:
     """Until it serves, has ended, or should have."""
     deadline = time.monotonic() + spec.scheduling_timeout_s + spec.timeout_s
-    while not url_of(job := hub.inspect(job)) and job.status.stage not in ENDED and time.monotonic() < deadline:
+    while True:
+        job = hub.inspect(job)
+        if url_of(job) or job.status.stage in ENDED or time.monotonic() > deadline:
+            return job
         time.sleep(hub.poll_s / 2)
-    return job
 
 
 def _log_with(hub: Hub, job: JobInfo, start: str) -> list[str]:

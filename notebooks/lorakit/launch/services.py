@@ -17,7 +17,6 @@ from ..torch_quirks import allocator_environment
 from ..vllm_flags import VLLM_ENV, flags, replica_flags, versions_behind
 from .memory import A_SMALL_CARD, shares
 
-PACKAGE = "lorakit"
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
 
 _VLLM_HERE_ENV = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
@@ -55,7 +54,7 @@ class Folders:
 
 
 def module(name: str) -> list[str]:
-    package = "lorasync" if name == "proxy" else PACKAGE
+    package = "lorasync" if name == "proxy" else "lorakit"
     return [sys.executable, "-P", "-m", f"{package}.{name}"]  # -P: files in the user's directory shadow nothing
 
 
@@ -63,20 +62,24 @@ def replica_services(recipe: Recipe, bucket: Path, mirrors: Path, ports: Iterato
     """Each replica, and the gateway before it."""
     services = []
     for index in range(recipe.replicas):
-        port, gateway_port = next(ports), next(ports)
-        where = flags(served_model_name=recipe.model, host="127.0.0.1", port=port)
-        program, env = _vllm_here(recipe, vllm) if recipe.engine == "vllm" else _embedded(recipe)
         own_disk = mirrors / f"received-{index}" if recipe.transport == "direct" else None
-        if own_disk:
-            env |= {FOLDER_ENV: str(own_disk), "PYTHONPATH": str(RECEIVER_FILE.parent)}
-        command = [*program, *where, *replica_flags(recipe, index), *recipe.vllm_args]
-        services.append(Service(f"replica-{index}", "replica", command, env, _url(port)))
-        gateway = flags(port=gateway_port, upstream=_url(port), token_env=TOKEN_ENV)
+        replica = _replica(recipe, index, next(ports), own_disk, vllm)
+        port = next(ports)
+        gateway = module("local.gateway") + flags(port=port, upstream=replica.url, token_env=TOKEN_ENV)
         if recipe.bucket_lag_s:
-            gateway += flags(bucket=bucket, mirror=mirrors / str(index), own_disk=own_disk, lag_s=recipe.bucket_lag_s)
-        command = module("local.gateway") + gateway
-        services.append(Service(f"gateway-{index}", "gateway", command, {}, _url(gateway_port)))
+            mirror = mirrors / str(index)
+            gateway += flags(bucket=bucket, mirror=mirror, own_disk=own_disk, lag_s=recipe.bucket_lag_s)
+        services += [replica, Service(f"gateway-{index}", "gateway", gateway, {}, _url(port))]
     return services
+
+
+def _replica(recipe: Recipe, index: int, port: int, own_disk: Path | None, vllm: Vllm) -> Service:
+    program, env = _vllm_here(recipe, vllm) if recipe.engine == "vllm" else _embedded(recipe)
+    if own_disk:
+        env |= {FOLDER_ENV: str(own_disk), "PYTHONPATH": str(RECEIVER_FILE.parent)}
+    where = flags(served_model_name=recipe.model, host="127.0.0.1", port=port)
+    command = [*program, *where, *replica_flags(recipe, index), *recipe.vllm_args]
+    return Service(f"replica-{index}", "replica", command, env, _url(port))
 
 
 def proxy_service(
@@ -112,16 +115,23 @@ def trainer_services(recipe: Recipe, folders: Folders, server: str | None, ports
     arguments = flags(out=folders.out, records=folders.records, server=server, resume=folders.checkpoint)
     if folders.accelerate_config:
         launch = flags(config_file=folders.accelerate_config, main_process_port=next(ports), module=True)
-        command = [sys.executable, "-m", "accelerate.commands.launch", *launch, f"{PACKAGE}.train.script", *arguments]
+        accelerate = [sys.executable, "-m", "accelerate.commands.launch", *launch]
+        command = [*accelerate, "lorakit.train.script", *arguments]
         return [Service("trainer", "trainer", command)]
     # One process a rank. Not `torchrun`, whose workers outlive it when it is killed.
-    size = str(recipe.ranks)
-    world = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(next(ports))}
+    world = {
+        "WORLD_SIZE": str(recipe.ranks),
+        "LOCAL_WORLD_SIZE": str(recipe.ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(next(ports)),
+    }
     services = []
     for rank in range(recipe.ranks):
-        env = world | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if recipe.ranks > 1 else {}
+        env = _sharing(recipe)
+        if recipe.ranks > 1:
+            env |= world | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         name = f"trainer-{rank}" if rank else "trainer"
-        services.append(Service(name, "trainer", module("train.script") + arguments, _sharing(recipe) | env))
+        services.append(Service(name, "trainer", module("train.script") + arguments, env))
     return services
 
 
@@ -139,7 +149,8 @@ def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
     program = module("local.engine") + flags(model=recipe.model_source, token_time_s=recipe.token_time_s or None)
     if recipe.device != "cpu":
         card = find_card(recipe.device) or A_SMALL_CARD
-        blocks = (share := shares(recipe, card)) and share.cache_tokens // 16  # the engine's block size
+        share = shares(recipe, card)
+        blocks = share.cache_tokens // 16 if share else None  # the engine's block size
         program += flags(device=recipe.device, dtype=card.engine_dtype, num_gpu_blocks_override=blocks)
     return program, _sharing(recipe)
 
@@ -150,7 +161,8 @@ def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
     if vllm.cpu_build:
         return program + VLLM_CPU_FLAGS, env | VLLM_CPU_ENV
     card = find_card(recipe.device) or A_SMALL_CARD
-    if recipe.device != "cuda" or not (share := shares(recipe, card)):
+    share = shares(recipe, card) if recipe.device == "cuda" else None
+    if not share:
         return program + flags(gpu_memory_utilization=round(0.8 / recipe.replicas, 2)), env
     # Left to size its cache, vLLM would count what the trainer loads in the meantime as its own.
     fraction = round(min(0.9, share.replica_gb / card.gb), 3)

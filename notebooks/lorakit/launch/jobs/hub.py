@@ -97,14 +97,18 @@ class Hub:
         try:
             return result.result(timeout_s)
         except (httpx2.HTTPError, OSError, ValueError, RuntimeError) as error:  # Xet raises the last
-            message = (str(error) or "The Hub did not answer.").replace(self._token, "[token]")
-            for secret in self._secrets:
-                message = message.replace(secret, "[secret]")
-            if not isinstance(error, HfHubHTTPError):
-                raise HubError(message) from None
-            status = error.response.status_code
-            limit = parse_ratelimit_headers(error.response.headers) if status == 429 else None
-            raise HubError(message, status, min(limit.reset_in_seconds, RATE_WINDOW_S) + 1 if limit else 0) from None
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> HubError:
+        message = (str(error) or "The Hub did not answer.").replace(self._token, "[token]")
+        for secret in self._secrets:
+            message = message.replace(secret, "[secret]")
+        if not isinstance(error, HfHubHTTPError):
+            return HubError(message)
+        status = error.response.status_code
+        limit = parse_ratelimit_headers(error.response.headers) if status == 429 else None
+        wait_s = min(limit.reset_in_seconds, RATE_WINDOW_S) + 1 if limit else 0
+        return HubError(message, status, wait_s)
 
     def retried(self, call: Callable[[], T], timeout_s: float | None = CALL_TIMEOUT_S, repeatable: bool = True) -> T:
         """A call that is not safe to repeat is sent again only after a 429, which says that nothing was done."""
@@ -156,16 +160,23 @@ class Hub:
         hidden |= {SECRET_ENV: self._receiver_secret} if spec.needs_receiver_secret else {}
         hidden |= {name: os.environ[name] for name in spec.own_secrets}
         self._secrets |= set(hidden.values())
-        settings: dict[str, Any] = {key: getattr(spec, key) for key in ("image", "command", "flavor", "env", "labels")}
-        settings |= {
-            "secrets": hidden or None,
-            "timeout": spec.timeout_s,
-            "scheduling_timeout": spec.scheduling_timeout_s,
-            "volumes": [Volume(type="bucket", source=spec.bucket, mount_path=MOUNT, read_only=not spec.writes)],
-            "expose": spec.expose or None,
-        }
+        mount = Volume(type="bucket", source=spec.bucket, mount_path=MOUNT, read_only=not spec.writes)
+        run_job = functools.partial(
+            self.api.run_job,
+            image=spec.image,
+            command=spec.command,
+            flavor=spec.flavor,
+            env=spec.env,
+            labels=spec.labels,
+            secrets=hidden or None,
+            timeout=spec.timeout_s,
+            scheduling_timeout=spec.scheduling_timeout_s,
+            volumes=[mount],
+            expose=spec.expose or None,
+            namespace=self.namespace,
+        )
         try:
-            return self.retried(lambda: self.api.run_job(**settings, namespace=self.namespace), repeatable=False)
+            return self.retried(run_job, repeatable=False)
         except HubError as error:
             if not error.unclear:
                 raise HubError(f"The Hub refused the {spec.name} Job: {error}", error.status) from None
