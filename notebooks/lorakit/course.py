@@ -84,7 +84,7 @@ def verdict(function: Callable[..., Any], *cases: Case) -> str:
         try:
             answer = _plain(function(*copy.deepcopy(one.arguments)))
         except Exception as error:
-            return f"Not yet: {call} raises {type(error).__name__}: {error}\n{one.hint}"
+            return f"Not yet: {call} raises {type(error).__name__}: {error}"  # the hint is for a wrong answer
         if answer is None and {step.opname for step in dis.get_instructions(function)} <= _STEPS_OF_A_BLANK:
             return f"Your turn: make {function.__name__} return its answer."
         if answer is None and one.gives is not None:

@@ -230,7 +230,8 @@ def test_any_folder_name_makes_a_valid_and_distinct_label():
     ],
 )
 def test_the_watchdogs_rules(stages, seconds, reason):
-    found = reason_to_stop(stages, seconds, Namespace(poll_s=10, scheduling_timeout_s=900, timeout_s=5000))
+    stuck = [name for name in stages if stages[name] == "SCHEDULING" and seconds > 900]
+    found = reason_to_stop(stages, seconds, Namespace(poll_s=10, scheduling_timeout_s=900, timeout_s=5000), stuck)
     assert reason in found if reason else found is None
 
 

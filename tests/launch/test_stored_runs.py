@@ -1,12 +1,16 @@
 """A run of each earlier release opens whole: it is reported on, scored, repeated and trained further."""
 
+import gc
+import io
 import shutil
+import signal
+import sys
 
 import pytest
 
 from lorakit.analysis import write_report
 from lorakit.errors import InputError
-from lorakit.launch import evaluate_run, load_recipe, resume, run
+from lorakit.launch import commands, evaluate_run, load_recipe, resume, run
 from lorakit.recipe import Recipe, changed
 from lorakit.runfolder import RunFolder, read_rows, read_run, seal, write_json
 from support import ROOT
@@ -31,6 +35,16 @@ def test_it_is_finished_and_has_a_report(out):
     run(as_it_was_given(out), out, say=said.append)
     assert said == [resume.ALREADY_FINISHED] and f"{steps} steps" in write_report(out).text
     assert RunFolder(out).recipe.expected_step_s == 0  # the default of its day, which was never the user's own pace
+
+
+def test_a_report_is_printed_on_a_terminal_that_takes_only_ascii(tmp_path, monkeypatch):
+    out = shutil.copytree(STORED / "release-0.3", tmp_path / "läuft")
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the command takes these over for good
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+    assert commands.main(["report", str(out)]) == 0
+    assert b"l\\xe4uft: 2 steps" in terminal.buffer.getvalue()
 
 
 def test_the_users_reward_is_the_same_with_its_old_import_or_its_new_one_and_not_after_an_edit(tmp_path):

@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..keys import BUILT_IN, Is, Recipe, keys_that
 from ..runfolder import RunFolder, older
 from ..runfolder.files import digest, files_in
+from ..task.loading import installed_name
 from ..task.own_files import own_files
 from ..task.tables import SUFFIXES
 
@@ -58,7 +59,9 @@ def data_digests(recipe: Recipe) -> dict[str, str]:
 def hub_names(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Each key whose value is no file here, and so must be on the Hub. Refuses a value that cannot be."""
     sources = {key: getattr(recipe, key) for key in sorted(keys_that(Is.PATH))}
-    sources |= {label: label.rpartition(":")[0] for label in recipe.own_code}
+    for label in recipe.own_code:
+        if not installed_name(recipe.code_file(label)):
+            sources[label] = label.rpartition(":")[0]
     for name, source in sources.items():
         if source in ("", *BUILT_IN) or name in recipe.copies.files or Path(source).exists():
             continue

@@ -51,8 +51,8 @@ class Cost:
     cap_usd: float
     timeout_s: int
     watchdog_timeout_s: int
-    step_s: float = 0.0
-    start_up_s: int = START_UP_S
+    step_s: float
+    start_up_s: int
 
 
 def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:

@@ -33,17 +33,15 @@ def reason_to_stop(
     stages: Mapping[str, str],
     seconds: float,
     limits: argparse.Namespace,
-    stuck: Collection[str] | None = None,
+    stuck: Collection[str],
     unbilled_s: float = 0,
 ) -> str | None:
     """Why the whole launch should end, if it should.
 
     `stages` has every Job of the launch but the watchdog, and `seconds` counts from the watchdog's start.
     For `unbilled_s` of those, no Job was running.
-    `stuck` names the Jobs that have been queued for too long, and by default counts from that start as well.
+    `stuck` names the Jobs that have been queued for too long.
     """
-    if stuck is None:
-        stuck = [name for name in stages if stages[name] == "SCHEDULING" and seconds > limits.scheduling_timeout_s]
     if stages.get("trainer") in ENDED:
         return f"the trainer has ended ({stages['trainer']})"
     if "trainer" not in stages:
