@@ -14,7 +14,7 @@ from lorakit.errors import InputError, RunError
 from lorakit.launch import evaluate_run, load_recipe
 from lorakit.launch.prepare import prepare
 from lorakit.recipe import Recipe
-from lorakit.runfolder import ADAPTER_FILES, RunFolder, is_complete, read_rows, seal
+from lorakit.runfolder import ADAPTER_FILES, RunFolder, as_lines, is_complete, read_rows, seal
 from lorakit.task import held_out
 from lorakit.task.card import model_card
 from lorakit.task.held_out import Evaluator, snapshot_folder
@@ -160,6 +160,15 @@ def test_a_mostly_unscored_evaluation_makes_no_adapter_the_best(out):
     made.score(1, {30: 0.5, 40: outage})
     assert best(out) == 0.5
     assert [row["reliable"] for row in read_rows(out / "eval.jsonl")] == [True, False, True, True, False]
+
+
+def test_an_older_runs_unreliable_best_is_not_passed_off_as_another_step(out):
+    evaluator(out).score(1, {0: 0.1, 10: 0.5, 20: 0.9})
+    rows = [{"step": step, "reward": reward, "unscored": 0.9 * (step == 20)} for step, reward in recorded(out).items()]
+    (out / "eval.jsonl").write_text(as_lines(rows))
+    shutil.rmtree(out / ".eval")
+    evaluator(out, 20)
+    assert not (out / "best-adapter").exists()
 
 
 def test_the_card_gives_the_scores_and_a_recipe_that_loads_but_nothing_private(out):

@@ -54,12 +54,14 @@ class Evaluator:
 
     def resume(self) -> None:
         """Take up the evaluations that an earlier attempt never finished."""
-        self._rows = scores.with_outages_marked(runfolder.read_rows(self._out / runfolder.EVAL))
+        recorded = runfolder.read_rows(self._out / runfolder.EVAL)
+        self._rows = scores.with_outages_marked(recorded)
         self._write([])
         scored = {row["step"] for row in self._rows}
-        # A finished run goes on, and its snapshots are gone.
-        if (best := best_step(self._rows)) is not None:
-            self._snapshot_if_missing(best, self._out / runfolder.BEST)
+        # A row with no mark was free to choose `best-adapter`, however little it had scored.
+        kept = best_step([{"reliable": True} | row for row in recorded])
+        if kept is not None:  # a finished run goes on, and its snapshots are gone
+            self._snapshot_if_missing(kept, self._out / runfolder.BEST)
         last = self._recipe.steps
         if last not in scored:  # `steps` was lowered to a checkpoint's
             self._snapshot_if_missing(last, self._out / f"checkpoint-{last}")
@@ -153,8 +155,11 @@ class Evaluator:
         run = runfolder.RunFolder(self._out)
         if best is None:
             run.drop_best()
-        elif best != self._best_step and best in snapshots:
-            run.keep_best(snapshots[best], model_card(run, best))
+        elif best != self._best_step:
+            if best in snapshots:
+                run.keep_best(snapshots[best], model_card(run, best))
+            else:  # the one that beat it has proved unreliable, too late
+                run.drop_best()
         self._best_step = best
 
         # A resume forgets the rows after the last checkpoint, so any of these may be the best
