@@ -56,10 +56,12 @@ class Broadcast:
             self.catch_up(replica)
 
         until, timeout_s = self._fleet.until, self._settings.load_timeout_s
+        deadline = time.monotonic() + timeout_s
         try:
-            await until(lambda: version.holders() or self._failure(version), timeout_s)
-            if version.holders():
+            while await until(lambda: version.holders() or self._failure(version), deadline - time.monotonic()):
                 await until(lambda: self._settled(version, behind), self._settings.grace_s)
+                if version.holders() or self._failure(version):  # or its only holder has gone meanwhile
+                    break
         except asyncio.CancelledError:
             await self._undo(version, "it was cancelled")
             raise

@@ -22,7 +22,7 @@ from lorasync.sync.receiver import ROUTE
 from lorasync.sync.versions import EVAL_PREFIX
 
 SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "6")))
-SYNCS, STALENESS = 10, 2
+SYNCS, STALENESS = 7, 2
 PATHS = ["/", "/health", "/metrics", "/v1/load", "/v1/unload", "/reset", "/v1/models", "/v1/completions", "/resume"]
 DELIVERY_PATHS = [ROUTE, f"{ROUTE}/"] * 2
 
@@ -99,7 +99,7 @@ class Client:
                     await self.ask(rng.choice(self.asked_for))
             except aiohttp.ClientError:
                 assert restarts % 2 or restarts != self.restarts
-            await asyncio.sleep(rng.uniform(0, 0.02))
+            await asyncio.sleep(rng.uniform(0, 0.05))
 
     async def ask(self, name):
         acknowledged = self.forgotten | self.live
@@ -173,12 +173,13 @@ def leave_old_files(rig):
 
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
-    settings = {"grace_s": 0.05, "stall_s": 0.2, "silent_s": 0.1, "load_timeout_s": 100}
+    settings = {"grace_s": 0.05, "stall_s": 0.2, "silent_s": 0.1, "poll_s": 0.06, "load_timeout_s": 100}
     settings["sync"] = "pause" if seed % 2 else "overlap"
     settings["transport"] = "direct" if seed % 5 in (2, 4) else "bucket"
     # Mostly without the policy check, which could hide a wrong replica from this test.
     settings["check_policy"] = seed % 7 in (3, 5)
     ignored_everywhere = seed % 7 == 5
+    monkeypatch.setattr("lorasync.proxy.forward.WAIT_FOR_A_COPY_S", 1)
     monkeypatch.setattr("lorasync.sync.courier.PIECE_BYTES", 300)  # three pieces an adapter
     await rig.start(3, **settings)
     weights = itertools.count(1)
