@@ -1,5 +1,8 @@
 """Starts two replicas and a trainer as Hugging Face Jobs, at 15 dollars an hour.
 
+The 500 steps need about --minutes 130. To resume, end the command with
+    -- --resume_from_checkpoint /lora/RUN/checkpoint-N
+
 It has only met a stand-in for the service. For real money use `lorasync run`.
 """
 
@@ -75,14 +78,31 @@ def cancel(api: HfApi, run: str) -> None:
     raise SystemExit("Some Jobs may still be billed. Look with: hf jobs ls")
 
 
+def ask(api: HfApi, minutes: int) -> None:
+    """Show the price, and exit unless the user agrees."""
+    (h200,) = [flavor for flavor in api.list_jobs_hardware() if flavor.name == "h200"]
+    dollars = 3 * minutes * h200.unit_cost_usd
+    print(f"Three H200s for {minutes} minutes cost up to {dollars:.2f} dollars.")
+    print("The 500 steps need about 130 minutes.")
+    with suppress(EOFError):
+        if input("Start them? [y/N] ").strip().lower() in ("y", "yes"):
+            return
+    raise SystemExit("Nothing was started. With --yes, it does not ask.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, required=True, help="each Job's timeout")
     parser.add_argument("--model", default="Qwen/Qwen2.5-Math-1.5B")
+    parser.add_argument("--yes", action="store_true", help="pay without being asked")
     parser.add_argument("flags", nargs="*", help="for train.py, after --")
     args = parser.parse_args()
     api, run = HfApi(token=get_token()), f"run-{time.time_ns()}"
+    if not args.yes:
+        ask(api, args.minutes)
     bucket = api.create_bucket("by-hand", private=True, exist_ok=True).bucket_id
+    if not api.bucket_info(bucket).private:  # it was there already
+        raise SystemExit(f"The bucket {bucket} is public. Make it private first.")
     for number in SIGNALS:  # each now raises KeyboardInterrupt
         signal.signal(number, signal.default_int_handler)
     try:

@@ -73,8 +73,17 @@ async def load(fleet: Fleet, request: web.Request) -> web.Response:
     return worst
 
 
+@web.middleware
+async def no_web_pages(request: web.Request, handler: Callable) -> web.Response:
+    """Any page in your browser can post to this port, and so use your token."""
+    is_local = request.url.host in ("127.0.0.1", "localhost")
+    if "Origin" in request.headers or not is_local:
+        return web.Response(status=403, text="Web pages may not use this proxy")
+    return await handler(request)
+
+
 def make_app(fleet: Fleet) -> web.Application:
-    app = web.Application()
+    app = web.Application(middlewares=[no_web_pages])
     app.router.add_post("/v1/completions", partial(forward, fleet))
     app.router.add_post("/v1/load_lora_adapter", partial(load, fleet))
     for path in ("/pause", "/resume", "/v1/unload_lora_adapter"):
@@ -133,5 +142,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if not (token := os.environ.get(args.token_env)):
         parser.error("the variable that --token-env names is not set")
+    safe = ("https://", "http://127.0.0.1:", "http://localhost:")
+    if token.startswith("hf_") and not all(u.startswith(safe) for u in args.replica):
+        parser.error("a Hub token may go to another machine only over https")
     app = make_app(Fleet(args.replica, token, Router(choose).route))
     web.run_app(app, host="127.0.0.1", port=args.port, handler_cancellation=True)

@@ -42,6 +42,8 @@ if __name__ == "__main__":  # TRL's rollout process imports this file again
     parser.add_argument("--data", default="sail/Sanity-Test-R1D-1.5B")
     parser.set_defaults(**SETTINGS, vllm_server_timeout=900)
     config, args = parser.parse_args_into_dataclasses()
+    # On a GPU, transformers would download kernels of no fixed version.
+    config.model_init_kwargs = (config.model_init_kwargs or {}) | {"use_kernels": False}
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.response_template = {  # where a reply starts and ends, in ChatML
@@ -67,4 +69,4 @@ if __name__ == "__main__":  # TRL's rollout process imports this file again
         processing_class=tokenizer,
         peft_config=LoraConfig(r=1, lora_alpha=2, target_modules="all-linear"),
     )
-    trainer.train()  # it saves a checkpoint at the last step too
+    trainer.train(config.resume_from_checkpoint)  # the last step saves a checkpoint too

@@ -9,11 +9,12 @@ from lorakit.local import toy
 from lorakit.local.engine.core import Engine, EngineConfig, Request
 from lorakit.local.engine.sampling import Sampling
 from lorasync.sync.policy_check import NOISE_16_BIT, TEXTS, TOP_TOKENS, gap
+from lorasync.sync.strength import strength
 from support.adapters import random_adapter
 from support.results import save
 
 MODELS = {"toy": str(toy.MODEL), "SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-SCALES = (0, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # the standard deviation of B, at rank 1 and alpha 2
+SCALES = (0, 1e-5, 1e-4, 5e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)  # the standard deviation of B, at rank 1 and alpha 2
 
 
 def score(engine, adapter, rng):
@@ -37,6 +38,7 @@ def measure(model, folder):
         seen = {"smallest": min(gaps), "median": median(gaps), "largest": max(gaps), "float32": true_gap}
         rows.append({"scale": scale, **{key: float(f"{value:.2g}") for key, value in seen.items()}})
         rows[-1] |= {
+            "strength": float(f"{strength(folder):.2g}"),
             "exactly_zero": mean(g == 0 for g in gaps),
             "witness": mean(g > NOISE_16_BIT for g in gaps),
         }

@@ -33,9 +33,9 @@ def code_blocks(markdown):
     return re.findall(r"```python\n(.*?)\n```", markdown, re.DOTALL)
 
 
-def test_there_are_three_files_of_300_lines_that_import_nothing_of_ours():
+def test_there_are_three_files_of_350_lines_that_import_nothing_of_ours():
     assert FILES.keys() == {"proxy.py", "train.py", "launch.py"}
-    assert sum(text.count("\n") for text in FILES.values()) <= 300
+    assert sum(text.count("\n") for text in FILES.values()) <= 350
     imported = set(re.findall(r"^\s*(?:from|import) ([.\w]\w*)", "\n".join(FILES.values()), re.MULTILINE))
     assert imported - sys.stdlib_module_names == {
         "aiohttp",

@@ -93,6 +93,19 @@ def test_a_failure_half_way_through_submitting_cancels_what_was_made(hub, troubl
     assert stages(hub) == dict.fromkeys(JOBS[:made], "CANCELED")
 
 
+def test_it_shows_the_price_and_starts_nothing_unasked(hub):
+    with hub.launch(minutes=120, yes=False) as launch:
+        assert launch.finish() == 1 and "up to 30.00 dollars" in launch.output and "130 minutes" in launch.output
+    assert not hub.jobs and not hub.buckets
+
+
+def test_a_public_bucket_is_refused_before_any_upload(hub):
+    hub.buckets["me/by-hand"] = False
+    with hub.launch() as launch:
+        assert launch.finish() == 1 and "is public" in launch.output
+    assert not hub.jobs and not list(hub.bucket_folder("me/by-hand").glob("*"))
+
+
 def test_a_wrong_token_ends_it_at_once_with_nothing_to_cancel(hub):
     hub.env["HF_TOKEN"] = "hf_wrong"
     with hub.launch() as launch:

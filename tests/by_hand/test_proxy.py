@@ -54,6 +54,12 @@ async def test_it_answers_what_trl_asks_at_the_start(rig):
     assert (await rig.call("GET", "/v1/models")).json["data"][0]["max_model_len"] == 4096
 
 
+@pytest.mark.parametrize("headers", [{"Origin": "https://page.example"}, {"Host": "page.example:8000"}])
+async def test_it_refuses_a_web_page(rig, headers):
+    assert (await rig.call("POST", "/pause", headers=headers)).status == 403
+    assert not any(replica.paused for replica in rig.replicas)
+
+
 async def test_it_passes_on_no_other_route(rig):
     assert (await rig.post("/collective_rpc", {})).status == 404
     assert not any(replica.posts("/collective_rpc") for replica in rig.replicas)

@@ -30,10 +30,14 @@ def boxed(completions, answer, **_):
     return [float(f"\\boxed{{{gold}}}" in c[-1]["content"]) for c, gold in zip(completions, answer, strict=True)]
 
 
-if __name__ == "__main__":
-    model, problems, server, out, *background = sys.argv[1:]
+def run_on_a_cpu():
     async_grpo_trainer._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=attention)
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
+
+
+if __name__ == "__main__":
+    model, problems, server, out, *background = sys.argv[1:]
+    run_on_a_cpu()
     tokenizer = AutoTokenizer.from_pretrained(model)
     fields = {"content": {"close": "<|im_end|>", "content": "text"}}
     anchor = "<|im_start|>assistant\n"

@@ -34,8 +34,8 @@ class PlainHub(StandInHub):
 
         return await super()._submit(SimpleNamespace(json=changed))
 
-    def launch(self, *flags, minutes=20):
-        arguments = ["--minutes", minutes, "--model", toy.MODEL, "--", *flags]
+    def launch(self, *flags, minutes=20, yes=True):
+        arguments = ["--minutes", minutes, *["--yes"] * yes, "--model", toy.MODEL, "--", *flags]
         self.folder.mkdir(exist_ok=True)
         program = [sys.executable, FOLDER / "launch.py"]
         return Command(self.folder / "launch.log", *arguments, program=program, env=self.env, cwd=self.folder)
