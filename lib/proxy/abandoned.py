@@ -52,10 +52,9 @@ class Abandoned:
 
     def report(self) -> None:
         """They go in bursts, so this makes one event of many, and warns once a minute at most."""
-        fleet = self._sync.fleet
         while self._ages:
             (replica, by_proxy), ages = self._ages.popitem()
             how = "taken back by the proxy" if by_proxy else f"cut after up to {max(ages):.1f} s"
             text = f"lost {len(ages)} open rollouts, {how}. Sampling them again favours short replies."
-            warning = text if fleet.is_news((replica, by_proxy)) else ""
-            fleet.event("abandoned", replica, rollouts=len(ages), warning=warning)
+            warning = text if self._sync.fleet.is_news((replica, by_proxy)) else ""
+            self._sync.fleet.event("abandoned", replica, rollouts=len(ages), warning=warning)

@@ -30,8 +30,7 @@ TIMINGS = {
 
 
 def _parser(prog: str | None) -> argparse.ArgumentParser:
-    about = "Make several vLLM replicas look like one server to TRL."
-    parser = argparse.ArgumentParser(prog, description=about)
+    parser = argparse.ArgumentParser(prog, description="Make several vLLM replicas look like one server to TRL.")
 
     def add(flag: str, meaning: str, **options: Any) -> None:
         default = " (default: %(default)s)" if options.get("default") else ""

@@ -109,8 +109,8 @@ class Forwarder:
         if self._fleet.up and not known(self._sync, model):
             cause = "This proxy serves only what was loaded through it since it started"
             return error_reply(404, f"The model `{str(model)[:256]}` does not exist. {cause}.")
-        broadcast = self._sync.broadcast
-        why = broadcast.why_lacking(broadcast.live.get(model or ""))
+        version = self._sync.broadcast.live.get(model or "")
+        why = self._sync.broadcast.why_lacking(version)
         return error_reply(503, f"No replica can serve this rollout now. {why}")
 
     async def _send(

@@ -1,7 +1,6 @@
 """Keeps a second TRL script off a proxy that is in use.
 
-Every TRL script has the same names, and a rollout does not say whose it is. Only a load does, by
-its folder.
+All scripts have the same names. A load's folder says whose it is, but nothing in a rollout does.
 """
 
 import asyncio

@@ -77,8 +77,8 @@ class Broadcast:
 
     async def confirm(self) -> None:
         """A paused replica cannot be checked, so a load's LoadError may come only after the resume."""
-        newest = next(reversed(self._trainers()), None)
-        if newest:
+        if trainers := self._trainers():
+            newest = trainers[-1]
             await self._fleet.until(lambda: not newest.replicas_in(CopyState.CHECKING), self._settings.grace_s)
             if newest.barred_everywhere:
                 raise await self._undo(newest, self.why_lacking(newest))

@@ -16,7 +16,7 @@ import msgspec
 
 from .checks import Misconfigured, header_safe
 from .delivery import Delivery
-from .fleet import Fleet
+from .fleet import Fleet, all_of
 from .install import LoadError
 from .receiver import CONFIG, ROUTE, SECRET_ENV, SECRET_HEADER, WEIGHTS
 from .replica import CALL_TIMEOUT_S, Replica, Reply, Trouble
@@ -149,9 +149,7 @@ class Courier:
                 arrived.add(offset)
 
         lanes = min(len(parcel.offsets) - 1, max(1, PIECES_IN_FLIGHT // len(self._fleet)))
-        for error in await asyncio.gather(*(lane() for _ in range(lanes)), return_exceptions=True):
-            if error:
-                raise error
+        await all_of(lane() for _ in range(lanes))
         # The first piece goes last, with the checksum, so a small adapter takes a single request.
         reply = await self._put(parcel, 0, weights=parcel.weights_bytes, sha256=parcel.sha256)
         if reply.status == 409:

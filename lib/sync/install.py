@@ -130,8 +130,7 @@ class PlainInstaller(Installer):
 
     async def _clear(self, name: str) -> None:
         # vLLM keys its prefix cache by name, and an unload frees no block.
-        held = name in self.replica.listed
-        if held:
+        if held := name in self.replica.listed:
             await self.unload(name)
         if held or self._cached is None or name in self._cached or len(self._cached) > KEPT:
             await self._reset_cache()

@@ -10,7 +10,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
-from .fleet import Fleet
+from .fleet import Fleet, all_of
 from .pause import Pause
 from .replica import Replica, Trouble, object_with
 from .versions import Copy, CopyState, Probe, Version
@@ -114,7 +114,7 @@ def _probes(version: Version) -> dict[Replica, Probe]:
 
 
 async def _scores(replica: Replica, model: str) -> Scores:
-    return await asyncio.gather(*(_score(replica, model, text) for text in TEXTS))
+    return await all_of(_score(replica, model, text) for text in TEXTS)
 
 
 async def probe(replica: Replica, name: str, dtype: str) -> Probe:
@@ -134,7 +134,7 @@ async def _probe_once(replica: Replica, name: str, noise: float, apart: bool) ->
     if apart:
         adapted, base = [await _scores(replica, model) for model in models]
     else:  # the two then tend to share a batch, and so its rounding
-        adapted, base = await asyncio.gather(*(_scores(replica, model) for model in models))
+        adapted, base = await all_of(_scores(replica, model) for model in models)
     idle_base = replica.idle_base or base
     from_idle = gap(adapted, idle_base)
     from_either = min(from_idle, gap(adapted, base))

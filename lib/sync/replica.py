@@ -122,8 +122,7 @@ class Replica:
     @property
     def adapters(self) -> dict[str, str]:
         """The path of each adapter that it listed."""
-        cards = self.listed.items()
-        return {name: str(card.get("root")) for name, card in cards if card.get("parent")}
+        return {name: str(card.get("root")) for name, card in self.listed.items() if card.get("parent")}
 
     def is_base(self, model: str | None) -> bool:
         return not model or (model in self.listed and not self.listed[model].get("parent"))

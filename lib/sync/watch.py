@@ -29,9 +29,8 @@ class Watcher:
         self.startup_errors: dict[Replica, str] = {}
 
     def watch(self, replica: Replica, awaited: bool) -> None:
-        fleet, poll_s = self._fleet, self._settings.poll_s
-        fleet.repeat(self._look, poll_s, replica)
-        fleet.repeat(self._mend, poll_s, self._broadcast.delivery.sweep, replica)
+        self._fleet.repeat(self._look, self._settings.poll_s, replica)
+        self._fleet.repeat(self._mend, self._settings.poll_s, self._broadcast.delivery.sweep, replica)
         if awaited:
             self.unseen.add(replica)
 

@@ -6,6 +6,7 @@ from harness.gateway import Fault
 from harness.replica import FakeReplica
 from harness.rig import eventually
 from lorasync.sync import policy_check
+from lorasync.sync.fleet import all_of
 from lorasync.sync.policy_check import Probe, judge
 
 
@@ -167,3 +168,17 @@ async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
 def test_only_an_exact_match_against_a_clear_witness_is_sure(gaps, verdicts):
     probes = {index: Probe(gap, noise=0.08) for index, gap in enumerate(gaps)}
     assert {index: "exactly" in reason for index, reason in judge(probes).items()} == verdicts
+
+
+async def test_a_cancellation_is_not_lost_when_a_probe_fails_at_that_moment():
+    async def fails_as_it_is_cancelled():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise OSError
+
+    task = asyncio.create_task(all_of([fails_as_it_is_cancelled(), asyncio.Event().wait()]))
+    await asyncio.sleep(0.01)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task

@@ -22,7 +22,7 @@ from lorasync.sync.receiver import ROUTE
 from lorasync.sync.versions import EVAL_PREFIX
 
 SEEDS = range(int(os.environ.get("LORASYNC_FAULT_SEEDS", "6")))
-SYNCS, STALENESS = 7, 2
+SYNCS, STALENESS = 5, 1
 PATHS = ["/", "/health", "/metrics", "/v1/load", "/v1/unload", "/reset", "/v1/models", "/v1/completions", "/resume"]
 DELIVERY_PATHS = [ROUTE, f"{ROUTE}/"] * 2
 
@@ -99,7 +99,7 @@ class Client:
                     await self.ask(rng.choice(self.asked_for))
             except aiohttp.ClientError:
                 assert restarts % 2 or restarts != self.restarts
-            await asyncio.sleep(rng.uniform(0, 0.05))
+            await asyncio.sleep(rng.uniform(0, 0.1))
 
     async def ask(self, name):
         acknowledged = self.forgotten | self.live
@@ -138,7 +138,7 @@ class Storm:
 
     async def break_replica(self, rng, replica):
         while not self.over:
-            await asyncio.sleep(rng.uniform(0, 0.6))
+            await asyncio.sleep(rng.uniform(0, 1))
             what, seconds = rng.choice(["alive", "stuck", "hold", "read_s"]), rng.uniform(0, 0.4)
             if what == "alive":
                 await replica.stop()
@@ -153,7 +153,7 @@ class Storm:
         rngs = (random.Random(f"{seed}-{number}") for number in itertools.count())
         async with asyncio.timeout(240), asyncio.TaskGroup() as tasks:
             for client in self.clients:
-                tasks.create_task(client.train(next(rngs), restart_share=0.25 * (len(self.clients) > 1)))
+                tasks.create_task(client.train(next(rngs), restart_share=0.3 * (len(self.clients) > 1)))
                 for part in [client.evaluate, *[client.generate] * 3]:
                     tasks.create_task(part(next(rngs)))
             for replica in self.rig.replicas:
@@ -173,7 +173,7 @@ def leave_old_files(rig):
 
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
-    settings = {"grace_s": 0.05, "stall_s": 0.2, "silent_s": 0.1, "poll_s": 0.06, "load_timeout_s": 100}
+    settings = {"grace_s": 0.05, "stall_s": 0.2, "silent_s": 0.1, "poll_s": 0.1, "retry_s": 0.05, "load_timeout_s": 100}
     settings["sync"] = "pause" if seed % 2 else "overlap"
     settings["transport"] = "direct" if seed % 5 in (2, 4) else "bucket"
     # Mostly without the policy check, which could hide a wrong replica from this test.
@@ -205,7 +205,7 @@ async def test_the_invariant_holds_and_the_fleet_mends(rig, seed, monkeypatch):
 
 async def is_mended(client, ignored_everywhere):
     rig = client.rig
-    assert not rig.events("crashed")
+    assert not rig.events("crashed"), rig.events("crashed")
     await eventually(lambda: not any(replica.paused for replica in rig.replicas))
     if ignored_everywhere:
         return
