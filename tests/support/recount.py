@@ -48,6 +48,7 @@ def _check_text(text, values, terms):
     stretches = re.search(r"means of steps? (\d+)(?: to (\d+))? and of steps? (\d+)(?: to (\d+))?\.", text)
     early = int(stretches[1]), int(stretches[2] or stretches[1])
     late = int(stretches[3]), int(stretches[4] or stretches[3])
+    ends = [early, late]
     assert early[1] < late[0]
 
     def agrees(pattern, name, stretches, within, scale=1):
@@ -55,10 +56,13 @@ def _check_text(text, values, terms):
         assert printed == approx([scale * fmean(values(name, *each)) for each in stretches], abs=within), name
 
     number = r"(-?\d+\.?\d*)"
-    agrees(rf"Reward: {number} to {number}", "reward", [early, late], 0.00051)
-    agrees(rf"length went from {number} to {number} tokens", "completions/mean_length", [early, late], 0.051)
+    agrees(rf"Reward: {number} to {number}", "reward", ends, 0.00051)
+    agrees(rf"length went from {number} to {number} tokens", "completions/mean_length", ends, 0.051)
+    left_out = [1 - len(values("reward", *each)) / len(values("completions/mean_length", *each)) for each in ends]
+    printed = re.findall(r"(\d+)% of the rollouts got no reward", text)
+    assert list(map(int, printed)) == approx([100 * share for share in left_out if share], abs=0.51)
     for term in terms if len(terms) > 1 else []:
-        agrees(rf"`{re.escape(term)}` went from {number} to {number},", f"rewards/{term}", [early, late], 0.00051)
+        agrees(rf"`{re.escape(term)}` went from {number} to {number},", f"rewards/{term}", ends, 0.00051)
     cut_off = "completions/clipped_ratio"
     if fmean(values(cut_off, *late)) >= 0.1 or fmean(values(cut_off, *early)) > 0.25:
         agrees(r"Replies cut off: (\d+)%.*\n.*, (\d+)% of.*\n.* was (\d+)%", cut_off, [late, late, early], 0.51, 100)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..task.chat import BROKEN_OFF
-from .averages import CUT_OFF, LENGTH, ROLLOUTS, ends
+from .averages import CUT_OFF, LENGTH, ROLLOUTS, Stretch, ends
 from .diagnosis import diagnose
 from .held_out import scores
 from .learning import Finding, equal_rewards, other_task, policy_mismatch, reproduces
@@ -40,6 +40,9 @@ def _reward(run: Run, equal: Finding) -> Verdict | None:
     if early == late:
         return Verdict("Reward", f"{late.mean:.3f}", [f"This is the mean of {late.steps}."])
     reasons = [f"These are the means of {early.steps} and of {late.steps}."]
+    for stretch in stretches:
+        if share := _share_unscored(run, stretch):
+            reasons.append(f"In {stretch.steps}, {share:.0%} of the rollouts got no reward, and are left out.")
     terms = list(run.metrics.filter(regex="^rewards/"))
     for name in terms if len(terms) > 1 else []:
         if term := ends(run.metrics, name):
@@ -51,6 +54,12 @@ def _reward(run: Run, equal: Finding) -> Verdict | None:
     if equal.verdict == "no":
         reasons.append(equal.reason)
     return Verdict("Reward", f"{early.mean:.3f} to {late.mean:.3f}", reasons)
+
+
+def _share_unscored(run: Run, stretch: Stretch) -> float:
+    rows = run.metrics.loc[stretch.first : stretch.last]
+    rollouts, scored = rows.reindex(columns=[ROLLOUTS, "count/reward"]).dropna().sum()
+    return 1 - scored / rollouts if rollouts else 0.0
 
 
 def _cut_off(run: Run) -> Verdict | None:
