@@ -59,7 +59,7 @@ def test_doctor_rehearses_the_recipe_and_run_knows_for_which_pins_and_how_long_a
     unchecked = "no `doctor` has passed"
     cases = [({}, None), ({"pip_packages": "six"}, unchecked), ({"attention": "sdpa"}, unchecked)]
     for settings, warning in [*cases, (SLOW, "the gateway cut a request after 2 s")]:
-        prepare(load_recipe(TOY_ON_JOBS, **settings), tmp_path / "run", start_over=True)
+        prepare(load_recipe(TOY_ON_JOBS, **settings), tmp_path / "run")
         offer = lorasync(*run_arguments("run", TOY_ON_JOBS, **settings))
         assert offer.finish() == 2, offer.output
         assert f"Warning: {warning}" in offer.output if warning else "Warning" not in offer.output

@@ -227,7 +227,7 @@ def test_doctor_and_then_a_launch_with_a_hub_model(hub, lorasync, request, tmp_p
         hf_hub_download(model, name)
     hub.models[model] = Path(hf_hub_download(model, "model.safetensors")).parent
     hub.no_hardware_for.add("replica-1")
-    small = {"group_size": 2, "micro_batch": 1, "in_flight": 2, "queue_size": 2, "max_tokens": 4, "context": 96}
+    small = {"group_size": 2, "micro_batch": 1, "in_flight": 2, "queue_size": 2, "max_tokens": 4, "context": 512}
     settings = {"model": model, "dataset": dataset, "replicas": 2, "steps": 2, "sync_every": 1, **small}
     doctor = lorasync("doctor", TOY_ON_JOBS, *(f"--set={key}={value}" for key, value in settings.items()), "--yes")
     assert doctor.finish() == 0 and "49,152 tokens" in doctor.output, doctor.output

@@ -15,7 +15,7 @@ import pytest
 
 from lorakit.launch import load_recipe
 from lorakit.launch.prepare import prepare
-from lorakit.runfolder import read_run, write_json
+from lorakit.runfolder import read_rows, read_run, write_json
 from support import TOY_ON_JOBS
 from support.commands import run_arguments, wait_for
 
@@ -185,7 +185,7 @@ def test_an_untrained_run_gives_way_to_edits_and_a_trained_one_only_to_other_har
     data.write_text("prompt,answer\nWhat is 2+2? Use a box.,4\n")
     assert launch("--yes", dataset=data, steps=7).finish() == 1
     remote = hub.run_folder(tmp_path / "run")
-    assert "2+2" in (remote / "problems.jsonl").read_text() and not (remote / "eval.jsonl").exists()
+    assert "2+2" in (remote / "problems.jsonl").read_text() and not read_rows(remote / "eval.jsonl")
 
     (remote / "metrics.jsonl").write_text('{"step": 1}\n')
     write_json(remote / "run.json", read_run(remote) | {"attempts": [{"started": 1}]})

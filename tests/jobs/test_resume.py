@@ -97,7 +97,7 @@ def test_on_jobs_a_rank_that_raises_and_one_that_hangs_name_their_cause(hub, lor
     assert re.search(r"^Rank 1 raised \w+: .*(Is a directory|cannot be opened)", cause, re.MULTILINE), cause
     assert "ChildFailedError" not in cause and "in _save_rng_state" in (out / "logs/trainer.log").read_text()
 
-    (remote / "checkpoint-4/rng_state_1.pth").rmdir()
+    shutil.rmtree(remote / "checkpoint-4")
     complaint, first_rank, second_rank = re.split(r"^Rank \d, ", cause_of_failure(trap), flags=re.MULTILINE)
     assert "after waiting 20 s for a step" in complaint
     assert "Resuming from checkpoint-2" in hub.job("trainer").log.read_text()

@@ -98,7 +98,7 @@ warmup_steps = 3
 
 def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(tmp_path, capsys):
     gsm8k = [{"question": f"What is {n} times {n}?", "answer": f"<<{n}*{n}={n * n}>>\n#### {n * n}"} for n in range(4)]
-    sanity = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in (4, 5, 6)]
+    sanity = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in range(4, 11)]
     (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k + sanity))
     (tmp_path / "style.py").write_text("def short(completions, **_): return [-len(str(c)) for c in completions]")
     (tmp_path / "task.toml").write_text(OWN_TASK)
@@ -108,9 +108,9 @@ def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(
         for steps in ({}, {"steps": 4}):
             assert main(run_arguments(str(out), str(tmp_path / "task.toml"), **served, **steps)) == 0
     assert "Resuming from checkpoint-2" in capsys.readouterr().out
-    assert json.loads((out / "run.json").read_text())["problems"] == {"kept": 6, "too_long": 1}
+    assert json.loads((out / "run.json").read_text())["problems"].items() >= {"kept": 10, "too_long": 1}.items()
     problems, rows = read_rows(out / "problems.jsonl"), read_rows(out / "metrics.jsonl")
-    assert sorted(int(problem["answer"]) for problem in problems) == [0, 1, 4, 9, 16, 36]
+    assert sorted(int(problem["answer"]) for problem in problems) == [n * n for n in range(11) if n != 5]
     assert {problem["prompt"][0]["content"] for problem in problems} == {"Put the result in \\boxed{}."}
     assert [row["kl"] < 1e-6 for row in rows[:2]] == [True, True]
     assert [row["learning_rate"] * 3 / 1e-3 for row in rows] == pytest.approx([0, 1, 2, 3])
@@ -118,9 +118,11 @@ def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(
         assert row["reward"] == pytest.approx(row["rewards/boxed"] + 0.01 * row["rewards/short"])
     card = (out / "final-adapter/README.md").read_text()
     assert 'base_model: "HuggingFaceTB/SmolLM2-135M-Instruct"' in card and "after step 4 of 4" in card
+    revision = json.loads((out / "run.json").read_text())["model_revision"]
+    assert len(revision) == 40 and f'revision="{revision}"' in card
 
 
 def test_the_whole_sanity_set_passes_the_check_for_a_hub_model(tmp_path, sanity_file):
     recipe = load_recipe(model="HuggingFaceTB/SmolLM2-135M-Instruct", dataset=sanity_file)
-    counts = prepare(recipe, tmp_path / "run")["problems"]
+    counts = prepare(recipe, tmp_path / "run").about["problems"]
     assert counts["too_long"] > 0 and sum(counts.values()) == 1460
