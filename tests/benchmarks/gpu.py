@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorakit import runfolder
-from lorakit.devices import find_card
+from lorakit.devices import T4_GENERATION, find_card
 from lorakit.launch import services
 from lorakit.launch.prepare import environment
 from lorakit.torch_quirks import allocator_environment
@@ -35,7 +35,12 @@ class Part(NamedTuple):
     measure: Callable
     share: int  # of the time. What a part leaves goes to the next
     needs_cuda: bool = False  # or the CPU in its place
-    as_t4: bool = False  # in the T4's precision, on whatever card is here
+    as_t4: bool = False  # in the T4's precision, on a newer card
+
+    def suits(self, device):
+        if self.as_t4:
+            return find_card(device).generation > T4_GENERATION
+        return device != "mps" or not self.needs_cuda
 
 
 PARTS = {
@@ -45,10 +50,10 @@ PARTS = {
     "preset_run": Part(gpu_parts.preset_run, 3),
     "fsdp2_resume": Part(gpu_parts.fsdp2_resume, 2, needs_cuda=True),
     "step_speed": Part(gpu_parts.step_speed, 4, needs_cuda=True),
-    "toy_run_as_t4": Part(gpu_parts.toy_run, 2, needs_cuda=True, as_t4=True),
-    "trainer_memory_as_t4": Part(gpu_parts.trainer_memory, 1, needs_cuda=True, as_t4=True),
-    "engine_memory_as_t4": Part(gpu_parts.engine_memory, 1, needs_cuda=True, as_t4=True),
-    "preset_run_as_t4": Part(gpu_parts.preset_run, 3, needs_cuda=True, as_t4=True),
+    "toy_run_as_t4": Part(gpu_parts.toy_run, 2, as_t4=True),
+    "trainer_memory_as_t4": Part(gpu_parts.trainer_memory, 1, as_t4=True),
+    "engine_memory_as_t4": Part(gpu_parts.engine_memory, 1, as_t4=True),
+    "preset_run_as_t4": Part(gpu_parts.preset_run, 3, as_t4=True),
 }
 
 
@@ -130,5 +135,5 @@ if __name__ == "__main__":
     elif options.device == "cpu" and not options.small:
         parser.error("torch finds no GPU here. To try this script on a CPU, add --small.")
     else:
-        possible = [name for name in chosen if options.device != "mps" or not PARTS[name].needs_cuda]
+        possible = [name for name in chosen if PARTS[name].suits(options.device)]
         sys.exit(not measure_all(possible, options, started))
