@@ -75,15 +75,14 @@ class History:
         self.steps = RunFolder(self.out).final_step or self.steps
 
     def edit_the_card(self):
-        if cards := [card for card in self._visible("**/README.md")]:
-            card = self.random.choice(cards)
+        for card in self._some(self._visible("**/README.md")):
             self.owed.discard(card.read_bytes())
             same_size = str(self.random.random())[2:].encode()[: card.stat().st_size]
             self._write(card, self.random.choice([same_size, f"Licence {self.random.random()}".encode()]))
 
     def add_a_file(self):
-        folder = self.random.choice([self.out, *filter(os.path.isdir, self._visible("**/*"))])
-        self._write(folder / f"notes-{len(self.log)}.txt", f"Mine {self.random.random()}".encode())
+        for folder in self._some([self.out, *filter(os.path.isdir, self._visible("**/*"))]):
+            self._write(folder / f"notes-{len(self.log)}.txt", f"Mine {self.random.random()}".encode())
 
     def delete_checkpoints(self):
         places = [self.out, *self.bucket.root.glob("runs/*")]
@@ -97,6 +96,9 @@ class History:
 
     def clean_the_bucket(self):
         self.bucket.clean()
+
+    def _some(self, paths):
+        return [path for path in paths if self.random.random() < 0.4]
 
     def _visible(self, pattern):
         return sorted(path for path in self.out.glob(pattern) if "/." not in f"/{path.relative_to(self.out)}")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lorakit import toys
-from lorakit.errors import InputError
+from lorakit.errors import InputError, RunError
 from lorakit.launch import describe, home, load_recipe, plan, run
 from lorakit.launch.prepare import prepare
 from lorakit.runfolder import RunFolder, read_rows
@@ -181,3 +181,22 @@ def test_on_jobs_a_declined_offer_to_go_on_leaves_the_run_finished(bucket, tmp_p
     with pytest.raises(InputError, match="Nothing was started"):
         run(load_recipe(TOY_ON_JOBS, steps=9), folder.path, say=str)
     assert folder.is_finished
+
+
+def test_on_jobs_an_attempt_that_was_given_up_is_not_downloaded(tmp_path, monkeypatch):
+    def killed_at_step_8(step):
+        if step == 8:
+            raise pretend.Killed
+        return True
+
+    bucket = pretend.install(monkeypatch, tmp_path, lambda run: pretend.train(run, killed_at_step_8))
+    folder = on_jobs(tmp_path / "run")
+    results = {name: content for name, content in contents(folder.path).items() if "adapter/" in name}
+    with pytest.raises(RunError, match="No Job is left running"):
+        on_jobs(folder.path, steps=20)
+    on_jobs(folder.path)
+
+    elsewhere = RunFolder(tmp_path / "elsewhere")
+    home.fetch(bucket, folder.id, elsewhere)
+    assert elsewhere.is_finished and len(read_rows(elsewhere.path / "metrics.jsonl")) == 6
+    assert {name: content for name, content in contents(elsewhere.path).items() if "adapter/" in name} == results
