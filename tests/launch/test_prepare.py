@@ -107,3 +107,13 @@ def test_a_rewind_drops_later_and_half_written_rollouts(tmp_path):
     (tmp_path / "rollouts.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"ste\n{"step": 3}\n{"step"')
     runfolder.RunFolder(tmp_path).rewind(2)
     assert (tmp_path / "rollouts.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n'
+
+
+def test_a_best_adapter_that_the_user_has_edited_is_set_aside_when_a_better_one_comes(tmp_path):
+    def edited_at_step_2(step):
+        if step == 2:
+            (tmp_path / "best-adapter/README.md").write_text("The mine.")  # the same size as the kit's
+        return True
+
+    pretend.train(prepare(load_recipe(steps=4), tmp_path), edited_at_step_2)
+    assert [card.read_text() for card in tmp_path.glob("set-aside/*/best-adapter/README.md")] == ["The mine."]
