@@ -18,12 +18,13 @@ from support.commands import Command, run_arguments
 pytestmark = pytest.mark.vllm
 
 
-def test_the_tool_toy_trains_on_a_real_replica_with_direct_delivery(tmp_path, lean_vllm):
+def test_the_tool_toy_trains_on_a_real_replica_in_bfloat16_with_direct_delivery(tmp_path, lean_vllm):
     settings = {"engine": "vllm", "replicas": 1, "steps": 4, "accumulation": 4, "keep_rollouts": "all"}
+    settings["vllm_args"] = "--dtype bfloat16"
     (tmp_path / "held_out.jsonl").write_text('{"prompt": "What is 123*456?", "answer": "56088"}')
     out = run(load_recipe("tools", eval_dataset=tmp_path / "held_out.jsonl", **settings), tmp_path / "run")
     rows, rollouts = read_rows(out / "metrics.jsonl"), read_rows(out / "rollouts.jsonl")
-    assert len(rows) == 4 and rows[0]["kl"] < 1e-5
+    assert len(rows) == 4 and 1e-4 < rows[0]["first_step/gap"] < rows[0]["first_step/limit"] / 3
     assert {len(row["turns"]) for row in rollouts if row["reward"]} == {2}
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 4]
 
@@ -78,7 +79,7 @@ def test_a_run_on_two_real_replicas_finishes_although_one_is_killed(vllm_fleet, 
         assert command.finish() == 0, command.output
     assert is_complete(out / "final-adapter")
     rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")
-    assert len(rows) == 24 and rows[0]["kl"] < 1e-5
+    assert len(rows) == 24 and rows[0]["kl"] < 1e-5 and rows[0]["first_step/gap"] < 1e-3
     assert {event["replica"] for event in events if event["event"] == "down"} == {1}
     assert not [event for event in events if event["event"] in ("barred", "failed")]
     assert any(row["cached_tokens"] for row in read_rows(out / "routing.jsonl"))

@@ -29,8 +29,9 @@ FAST = dict(steps=4, sync="background", fast_step=True, skip_zero_advantages=Tru
 
 
 async def attempt(recipe, out):
-    runfolder.write_json(out / runfolder.RUN, runfolder.read_run(out) | {"recipe": recipe.model_dump()})
-    checkpoint = begin_attempt(out, print)
+    run = runfolder.RunFolder(out)
+    run.update(recipe=recipe.model_dump())
+    checkpoint = begin_attempt(run, print)
     config = out / f"accelerate-{recipe.steps}.json"
     config.write_text(json.dumps(accelerate_config(recipe)))
     args = launch.launch_command_parser().parse_args(["--config_file", str(config), "--module", "script"])
@@ -88,4 +89,5 @@ async def test_two_sharded_ranks_train_publish_and_resume(shared_replica, shared
     assert all((new != halfway[name]).float().mean() > 0.9 for name, new in adapter(final).items())  # in both shards
     rows = runfolder.read_rows(out / runfolder.METRICS)
     assert [row["step"] for row in rows] == [1, 2, 3, 4]
+    assert all(row["first_step/gap"] < row["first_step/limit"] / 3 for row in rows[::2])  # in bfloat16, and resumed
     assert all(row["kl"] < 1e-3 for row in rows) and any(row["batch/skipped_token_frac"] for row in rows[2:])

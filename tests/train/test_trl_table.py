@@ -8,7 +8,8 @@ from trl.experimental.async_grpo import AsyncGRPOConfig
 from lorakit import trl_fields
 from lorakit.errors import InputError
 from lorakit.launch import load_recipe, plan
-from lorakit.launch.task import load_task, try_in_this_process
+from lorakit.launch.scoring import try_in_this_process
+from lorakit.launch.task import load_task
 from lorakit.recipe import parse_setting
 from lorakit.train.config import grpo_config
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from tokenizers import Tokenizer  # type: ignore[import-untyped]
-from tokenizers.models import WordLevel  # type: ignore[import-untyped]
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from ..local.engine.core import Engine, EngineConfig, Request
@@ -49,7 +49,7 @@ def _try(config: miniature.Config, settings: dict[str, Any]) -> dict[str, str] |
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sizes = {"steps": 1, "micro_batch": 3, "accumulation": 1, "max_tokens": 8, "context": miniature.CONTEXT}
-        recipe = Recipe(model=str(folder / "model"), **sizes, **settings)
+        recipe = Recipe(model=str(folder / "model"), **settings | sizes)
         part = "miniature"
         try:
             model = random_model(config)

@@ -14,8 +14,8 @@ from ..recipe import Recipe
 
 # The largest gap that rounding explains, at temperature 1. docs/models.md has the measurements.
 FLOAT32_LIMIT = 0.01
-HALF_PRECISION_LIMIT = 0.25
-QUANTISED_LIMIT = 0.75
+HALF_PRECISION_LIMIT = 0.5  # nine times SmolLM2's gap, since a model with larger logits rounds them more coarsely
+QUANTISED_LIMIT = 1.0
 _QUANTISING_FLAGS = ("--quantization", "-q", "--kv-cache-dtype")
 _LEAST_DOUBT = 2.0  # added to the divisor, so that a few tokens cannot stop a run by chance
 

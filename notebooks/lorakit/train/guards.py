@@ -62,7 +62,7 @@ class NoSignal(TrainerCallback):
 
 def _last_flat_steps(history: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], bool]:
     """The rows of the flat steps at the end, and whether they are all the run's steps."""
-    flat = []
+    flat: list[dict[str, Any]] = []
     for row in reversed(history):
         if "loss" not in row or row.get("count/rollouts") == 0:
             continue

@@ -83,8 +83,8 @@ class Trainer(AsyncGRPOTrainer):
 
     def loop_settings(self) -> dict[str, Any]:
         """What TRL would give its own rollout loop, as far as ours uses it."""
-        names = ("num_generations", "max_inflight_tasks", "queue_maxsize", "fork_threshold_tokens")
-        names += ("log_completions", "num_completions_to_print")
+        names = ["num_generations", "max_inflight_tasks", "queue_maxsize", "fork_threshold_tokens"]
+        names += ["log_completions", "num_completions_to_print"]
         settings = {name: getattr(self.args, name) for name in names}
         return settings | {"vllm_server_url": self.args.vllm_server_base_url, "lora_name": self._lora_name}
 
@@ -103,7 +103,7 @@ class Trainer(AsyncGRPOTrainer):
         replicas = [torch.cat([_replica_of_each_token(sample) for sample in row]) for row in rows]
         return trls_collator([without_metrics]) | {"replicas": pad(replicas, padding_value=-1)}
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
         self.samples.trained()
         if self.recipe.skip_zero_advantages and not self.aux_loss_enabled:  # a router's loss needs every token
             inputs = without_zero_advantages(inputs, self._metrics["train"])
