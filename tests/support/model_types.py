@@ -1,5 +1,6 @@
 """Every causal model type of the pinned transformers, each with its default configuration."""
 
+import torch
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto
 
@@ -48,6 +49,10 @@ def fault_in(config, **settings):
 def save_miniature(config, folder):
     """With the toy's tokenizer, so that a run can use it."""
     small = model_check.trial_of(load_recipe(context=8192), config)["config"]
-    model_trial.random_model(small).save_pretrained(folder)
+    model = model_trial.random_model(small)
+    logits = model(input_ids=torch.arange(10, 20)[None], use_cache=False).logits
+    if logits.softmax(-1).amax(-1).mean() > 0.9:  # it would only repeat a token, and equal replies give no gradient
+        model.get_output_embeddings().weight.data *= 0.1
+    model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(toys.MODEL).save_pretrained(folder)
     return folder
