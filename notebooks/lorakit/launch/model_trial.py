@@ -48,8 +48,9 @@ def find_fault(config: miniature.Config, settings: dict[str, Any]) -> dict[str, 
 def _try(config: miniature.Config, settings: dict[str, Any]) -> dict[str, str] | None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        sizes = {"steps": 1, "micro_batch": 3, "accumulation": 1, "max_tokens": 8, "context": miniature.CONTEXT}
-        recipe = Recipe(model=str(folder / "model"), **settings | sizes)
+        settings = settings | {"steps": 1, "micro_batch": 3, "accumulation": 1}
+        settings |= {"max_tokens": 8, "context": miniature.CONTEXT}
+        recipe = Recipe(model=str(folder / "model"), **settings)
         part = "miniature"
         try:
             model = random_model(config)
