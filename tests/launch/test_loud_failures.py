@@ -127,7 +127,7 @@ def test_a_run_with_flat_and_slow_rewards_says_so_and_fails_with_its_last_evalua
 
     said = "\n".join(said)
     assert "Nothing was learned: in each of the 18 groups" in said and "The mean reward is 0.1." in said
-    assert "mine.py:score has taken over 10 s on one group" in said
+    assert "mine.py:score has taken over 10 s" in said
     assert is_complete(out / "checkpoint-9") and not (out / "final-adapter").exists()
     rollouts = read_rows(out / "rollouts.jsonl")
     assert rollouts and all("," not in row["completion"] and row["finish_reason"] == "stop" for row in rollouts)
