@@ -54,10 +54,10 @@ def is_a_run(source: str | Path) -> bool:
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     """A copy of a recipe, with changes that are read and checked as `load_recipe`'s are."""
     new = _validated(recipe.model_dump(), _from_here(changes))
-    return new.with_copies(recipe.copies.without(_named_anew(new, set(changes))))
+    return new.with_copies(recipe.copies.without(_named_anew(new, recipe, set(changes))))
 
 
-def _named_anew(recipe: Recipe, keys: set[str]) -> list[str]:
+def _named_anew(recipe: Recipe, before: Recipe, keys: set[str]) -> list[str]:
     """What the user has just named is read where it lies, even if a run has a copy under that name."""
     names = list(keys & keys_that(Is.PATH))
     for key in keys & keys_that(Is.CODE):
@@ -65,9 +65,16 @@ def _named_anew(recipe: Recipe, keys: set[str]) -> list[str]:
         names += [value] if isinstance(value, str) else value
     for key in keys & keys_that(Is.READING):
         names.append("eval_dataset" if key.startswith("eval_") else "dataset")
-        if key.endswith("_column"):  # both sets have the same columns
+        is_shared = key.endswith("_column") or (key == "subset" and recipe.eval_dataset == recipe.dataset)
+        if is_shared:
             names.append("eval_dataset")
+    if not recipe.prompt_suffix and (before.prompt_suffix or _wants_words(recipe) != _wants_words(before)):
+        names += ["dataset", "eval_dataset"]  # only the files say whether a prompt should ask for a box
     return names
+
+
+def _wants_words(recipe: Recipe) -> bool:
+    return "brief" in recipe.rewards and "boxed" not in recipe.rewards
 
 
 def _from_here(changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -275,10 +275,10 @@ def test_the_users_own_pace_is_taken_whatever_its_digits():
 
 def test_a_cap_that_ends_before_the_first_checkpoint_is_refused_with_two_cures():
     with pytest.raises(InputError, match=r"pays for 43 steps.*comes after 50") as refusal:
-        estimate(load_recipe("run1", max_cost_usd=10))
+        plan(load_recipe("run1", max_cost_usd=10))
     cap, every = re.search(r"max_cost_usd to (\d+), or set checkpoint_every=(\d+)", str(refusal.value)).groups()
-    assert estimate(load_recipe("run1", max_cost_usd=cap))
-    assert estimate(load_recipe("run1", max_cost_usd=10, checkpoint_every=every))
+    assert plan(load_recipe("run1", max_cost_usd=cap))
+    assert plan(load_recipe("run1", max_cost_usd=10, checkpoint_every=every))
 
 
 @pytest.mark.parametrize(

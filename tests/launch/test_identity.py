@@ -200,3 +200,40 @@ def test_on_jobs_an_attempt_that_was_given_up_is_not_downloaded(tmp_path, monkey
     home.fetch(bucket, folder.id, elsewhere)
     assert elsewhere.is_finished and len(read_rows(elsewhere.path / "metrics.jsonl")) == 6
     assert {name: content for name, content in contents(elsewhere.path).items() if "adapter/" in name} == results
+
+
+def test_a_repeat_reads_the_files_again_where_its_copies_cannot_give_the_right_prompts(project):
+    def copies(**changes):
+        return load_recipe(project / "run", **changes).copies.files.keys() & {"dataset", "eval_dataset"}
+
+    assert copies(reward="boxed") == {"dataset", "eval_dataset"} and not copies(reward="brief")
+    assert copies(split="other") == {"eval_dataset"} and not copies(answer_column="other")
+
+
+def test_on_jobs_a_run_that_was_launched_never_gives_way_to_a_local_one(bucket, tmp_path):
+    run(load_recipe(TOY_ON_JOBS), tmp_path / "run", yes=True, detach=True, say=str)
+    with pytest.raises(InputError, match="backend: was 'jobs'"):
+        run(load_recipe(), tmp_path / "run")
+
+
+def test_on_jobs_a_cap_need_only_reach_the_next_checkpoint(bucket, tmp_path):
+    folder = on_jobs(tmp_path / "run", steps=50, checkpoint_every=50)
+    assert on_jobs(folder.path, steps=55, checkpoint_every=50, expected_step_s=60, max_cost_usd=1).final_step == 55
+
+
+@pytest.mark.parametrize("first_steps", [6, 12], ids=["going on", "first attempt"])
+def test_on_jobs_the_best_adapter_is_never_of_a_forgotten_step(tmp_path, monkeypatch, first_steps):
+    def killed_once_at_step_8(step):
+        if step == 8 and not killed:
+            killed.append(step)
+            raise pretend.Killed
+        return not killed
+
+    killed = []
+    bucket = pretend.install(monkeypatch, tmp_path, lambda run: pretend.train(run, killed_once_at_step_8))
+    with pytest.raises(RunError):
+        for steps in (first_steps, 12):
+            on_jobs(tmp_path / "run", steps=steps)
+    bucket.clean()
+    best = on_jobs(tmp_path / "run", steps=12).path / "best-adapter" / pretend.WEIGHTS
+    assert best.read_text().startswith("step 6,") if first_steps == 6 else not best.exists()

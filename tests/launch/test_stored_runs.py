@@ -60,6 +60,34 @@ def test_the_users_reward_is_the_same_with_its_old_import_or_its_new_one_and_not
         resume.check_same_run(as_it_was_given(out, reward=f"{mine}:score"), folder)
 
 
+def test_an_edit_to_an_older_runs_copy_is_noticed_and_the_users_notes_are_no_part_of_it(tmp_path):
+    folder = RunFolder(shutil.copytree(STORED / "release-0.3", tmp_path / "run"))
+    (folder.path / "code/0/notes.txt").write_text("mine")
+    assert {name for name in folder.copies if "code/" in name} == {
+        f"code/0/{name}" for name in ("score.py", "judge.py", "worth.txt")
+    }
+    (folder.path / "code/0/judge.py").write_text("is_right = max")
+    with pytest.raises(InputError, match=r"judge\.py is no longer what the run began with"):
+        load_recipe(folder.path)
+
+
+def test_an_older_run_takes_no_other_model_folder_unless_its_own_has_moved_there(tmp_path):
+    for name in ("a/model", "b/model", "b/other"):
+        (tmp_path / name).mkdir(parents=True)
+    stored = load_recipe(model=tmp_path / "a/model")
+    write_json(tmp_path / "run/run.json", {"format": 1, "recipe": stored.model_dump()})
+
+    def check(name):
+        resume.check_same_run(changed(stored, {"model": tmp_path / name}), RunFolder(tmp_path / "run"))
+
+    with pytest.raises(InputError, match="model: was"):
+        check("b/model")
+    (tmp_path / "a/model").rmdir()
+    check("b/model")
+    with pytest.raises(InputError, match="model: was"):
+        check("b/other")
+
+
 def test_a_real_model_keeps_the_defaults_that_it_began_with(tmp_path):
     model = load_recipe("smol").model
     then = {"learning_rate": 2e-4, "group_size": 4, "micro_batch": 1, "in_flight": 8, "queue_size": 8}

@@ -34,7 +34,7 @@ def train(run, is_better=lambda step: True):
         snapshot = run.path / f".eval/step-{step}-attempt-{attempt}"
         _save_adapter(snapshot, f"step {step}, attempt {attempt}.")
         if is_better(step):
-            run.keep_best(snapshot, "The best.")
+            run.keep_best(snapshot, step, "The best.")
         if step % recipe.checkpoint_every == 0 or step == recipe.steps:
             checkpoint = run.path / f"checkpoint-{step}"
             _save_adapter(checkpoint, f"step {step}, attempt {attempt}.")

@@ -41,6 +41,10 @@ def shipped(tmp_path, source, main="score.py", **more):
         ("sys.path.insert(0, str(Path(__file__).parent)); 'token'", set()),
         ("def f(x): return open(Path(__file__).parent / x)", set()),
         ("for n in ('.env', 'outside.txt', 'runs', '../secret.txt'): open(Path(__file__).parent / n)", set()),
+        ("def f(x): return open(Path(__file__).parent.parent / x)", set()),
+        ("def f(x, y): return open(Path(__file__).parent.parent / x / y)", set()),
+        ("def f(n): open(Path(__file__).parent / n)\ndef g(r): [r[n] for n in ('data', 'token')]", set()),
+        ("def f(n): open(Path(__file__).parent / n)\nf('words.txt')", {"words.txt"}),
         ("open('words.txt'); log(__file__, 'token')", set()),
     ],
 )

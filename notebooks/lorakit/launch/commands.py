@@ -125,7 +125,8 @@ def _filter(args: argparse.Namespace) -> None:
 
 
 def _download(args: argparse.Namespace) -> None:
-    out = args.out or Path("runs", Path(args.run).name)
+    default = Path(args.run) if runfolder.RunFolder(args.run).exists else Path("runs", Path(args.run).name)
+    out = args.out or default
     _say(f"The run is in {api.download(args.run, out, args.bucket, args.namespace, args.checkpoints)}.")
 
 

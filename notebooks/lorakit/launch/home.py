@@ -58,9 +58,10 @@ def send(bucket: Bucket, run: RunFolder) -> None:
     files = _inputs(run)
     for pattern in names.RECORDS:
         files |= {file.relative_to(run.path).as_posix(): file for file in run.path.glob(pattern)}
-    for part in filter(None, [run.last_checkpoint, run.path / BEST]):
-        sealed = seals.sealed_files(part)
-        files |= {f"{part.name}/{name}": file for name, file in sealed.items() if name != names.CARD}
+    adapters = [run.last_checkpoint, run.path / BEST, run.path / FINAL, *run.path.glob("ended-at-*/*")]
+    for adapter in filter(None, adapters):
+        sealed = [file for name, file in seals.sealed_files(adapter).items() if name != names.CARD]
+        files |= {file.relative_to(run.path).as_posix(): file for file in sealed}
 
     files = {f"{folder}/{name}": file for name, file in files.items()}
     there = bucket.sizes(list(files))
@@ -101,7 +102,8 @@ def _check_same_run(theirs: dict, run: RunFolder, where: str) -> None:
         or any(their != our for their, our in zip(their_starts, our_starts, strict=False))
     )
     if is_another:
-        raise InputError(f"{run} holds another run than {where} does. To have both, download that into a new folder.")
+        cure = "Download that into a new folder. If it is a copy of this run, then delete it from the bucket."
+        raise InputError(f"{run} holds another run than {where} does. {cure}")
 
 
 def _worth_fetching(bucket: Bucket, folder: str, about: dict, run: RunFolder, every_checkpoint: bool) -> set[str]:
@@ -141,6 +143,8 @@ def _take(incoming: RunFolder, run: RunFolder) -> None:
         move(checkpoint, run.path / checkpoint.name)
     if seals.is_complete(incoming.path / BEST) and not run.holds(BEST, incoming.path / BEST):
         run.put_best(incoming.path / BEST)
+    elif has_ended_since and not (incoming.path / BEST).exists():  # ours is of steps that the Job forgot
+        run.drop_best()
     if incoming.has_final and (has_ended_since or not run.has_final):
         run.put_final(incoming.path / FINAL, about)
     elif not has_ended_since or not run.has_final:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from .. import runfolder
 from ..errors import InputError
@@ -70,12 +71,15 @@ def hub_names(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield name, source
 
 
-def could_be_the_same(recipe: Recipe, stored: Recipe, key: str) -> bool:
-    """Whether the two values of a path or code key differ at most in where the files lie."""
+def could_be_the_same(recipe: Recipe, stored: Recipe, key: str, recorded: dict[str, str]) -> bool:
+    """Whether a path or code key differs at most in where its files lie. `recorded` are the digests."""
     new, old = getattr(recipe, key), getattr(stored, key)
     if key in keys_that(Is.PATH):
         is_at_hand = _is_here(new) or key in recipe.copies.files
-        return _same_source(new, old, is_at_hand)
+        part = {"model": runfolder.MODEL, "init_adapter": runfolder.INIT}.get(key, key)
+        has_a_digest = any(name.partition("/")[0] == part for name in recorded)
+        has_moved = not Path(old).exists() and Path(old).name == Path(new).name  # all that an older run can tell
+        return _same_source(new, old, is_at_hand and (has_a_digest or has_moved))
     new_labels, old_labels = ([value] if isinstance(value, str) else value for value in (new, old))
     if len(new_labels) != len(old_labels):
         return False
@@ -101,18 +105,23 @@ def changed_file(recipe: Recipe, run: RunFolder) -> str | None:
         if names and files and (name := _first_change(files, recorded, names)):
             return str(files.get(name) or next(iter(files.values())).parent)
 
-    if not all(recipe.code_file(label).is_file() for label in recipe.own_code):
-        return None
-    try:
-        code = own_files(recipe)
-    except (SyntaxError, ValueError) as error:  # it could be read when the run began
-        return getattr(error, "filename", None) or ", ".join(recipe.own_code)
-    files = dict(code.files)
+    return _changed_code(recipe, stored, about)
+
+
+def _changed_code(recipe: Recipe, stored: Recipe, about: dict[str, Any]) -> str | None:
+    mains = {}  # by the names that the run has for them, since they may have been renamed
     for label, old_label in zip(recipe.own_code, stored.own_code, strict=True):
-        if label in code.mains:  # it may have been renamed
-            files.pop(code.mains[label], None)
-            files[about["code"].get(old_label, label)] = recipe.code_file(label)
-    name = _first_change(files, recorded, set())
+        if old_label in about["code"] and recipe.code_file(label).is_file():
+            mains[about["code"][old_label]] = recipe.code_file(label)
+    others = {}
+    if all(recipe.code_file(label).is_file() for label in recipe.own_code):
+        try:
+            code = own_files(recipe)
+        except (SyntaxError, ValueError) as error:  # it could be read when the run began
+            return getattr(error, "filename", None) or ", ".join(recipe.own_code)
+        others = {name: file for name, file in code.files.items() if name not in code.mains.values()}
+    files = mains | others
+    name = _first_change(files, about["inputs"], set())
     return str(files[name]) if name else None
 
 

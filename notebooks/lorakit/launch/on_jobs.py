@@ -15,7 +15,7 @@ from ..task.lengths import Say
 from . import home, lock, resume
 from .following import command_for, follow
 from .jobs import shipping
-from .jobs.cost import PRICES, estimate
+from .jobs.cost import PRICES, check_reaches_a_checkpoint, estimate
 from .jobs.hub import Hub
 from .jobs.offer import cautions, not_rehearsed, offer
 from .jobs.specs import Launch, job_specs, tracker_keys
@@ -80,6 +80,7 @@ def _start_or_resume(hub: Hub, recipe: Recipe, run: RunFolder, confirm: Confirm,
     launch = Launch(recipe.with_copies(run.recipe.copies), run.id, hub.namespace, secrets.token_hex(6))
     bucket = Bucket(hub, launch.bucket)
     cost = estimate(launch.recipe, PRICES | hub.prices())
+    check_reaches_a_checkpoint(recipe, cost, done=runfolder.step_of(run.last_checkpoint))
     receipt = bucket.read_json(shipping.receipt_path(launch))
     for caution in cautions(hub, launch.recipe) + not_rehearsed(receipt, launch.recipe):
         say(caution)
@@ -96,6 +97,7 @@ def _start_or_resume(hub: Hub, recipe: Recipe, run: RunFolder, confirm: Confirm,
     say(f"Uploading to {launch.bucket}.")
     bucket.create()
     bucket.upload(shipping.code_files(launch))
+    run.update(launched=True)
     home.send(bucket, run)
     return start_jobs(hub, launch, job_specs(launch, cost), say)
 

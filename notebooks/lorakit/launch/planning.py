@@ -14,13 +14,13 @@ from lorasync.sync.receiver import SECRET_ENV
 from ..devices import find_card, why_missing
 from ..errors import InputError
 from ..keys import Recipe
-from ..runfolder import RunFolder
+from ..runfolder import RunFolder, step_of
 from ..runfolder.names import label_of
 from ..task.own_files import own_files
 from ..vllm_flags import VLLM_ENV, vllm_serve
 from . import inputs
 from .fleet import find_vllm
-from .jobs.cost import PRICES, estimate, paced_by
+from .jobs.cost import PRICES, check_reaches_a_checkpoint, estimate, paced_by
 from .jobs.differences import differences
 from .jobs.hardware import unchecked
 from .jobs.specs import Launch, job_specs
@@ -40,6 +40,9 @@ def _on_jobs(recipe: Recipe, out: str | Path) -> dict[str, Any]:
     doubts = list(_unchecked_files(recipe))
     uploads = _uploads(recipe)
     cost, run = estimate(recipe), RunFolder(out)
+    check_reaches_a_checkpoint(recipe, cost, done=step_of(run.last_checkpoint))
+    if run.exists and run.has_trained:
+        uploads.append(f"the records, adapters and last checkpoint of {run}, where the bucket lacks them")
     run_id = run.id if run.exists else f"{label_of(out)}-ID"
     specs = job_specs(Launch(recipe, run_id, recipe.namespace or "USER", "LAUNCH"), cost)
     live = "today's prices and free hardware, which `run` and `doctor` ask the Hub for"

@@ -44,7 +44,7 @@ def decide(recipe: Recipe, run: RunFolder, say: Say = print) -> Decision:
     try:
         check_same_run(recipe, run)
     except InputError:
-        if run.has_trained:
+        if run.has_trained or _may_have_trained_out_of_sight(recipe, stored, run):
             raise
         say(f"{run} has trained no step, so it takes your changes.")
         return Decision(Next.START, recipe)
@@ -53,9 +53,9 @@ def decide(recipe: Recipe, run: RunFolder, say: Say = print) -> Decision:
 
 def check_same_run(recipe: Recipe, run: RunFolder) -> None:
     """Refuse to take the run for this recipe's, if its settings or the user's files differ."""
-    stored = Recipe(**run.about["recipe"])
+    stored, digests = Recipe(**run.about["recipe"]), run.about["inputs"]
     changes = changed_settings(stored, recipe)
-    changes += [key for key in sorted(_naming_files()) if not inputs.could_be_the_same(recipe, stored, key)]
+    changes += [key for key in sorted(_naming_files()) if not inputs.could_be_the_same(recipe, stored, key, digests)]
     if changes:
         lines = [f"  {key}: was {getattr(stored, key)!r}, now {getattr(recipe, key)!r}" for key in changes]
         raise InputError("\n".join([f"{run} holds a run with another recipe:", *lines, "Choose another --out."]))
@@ -85,6 +85,12 @@ def record(decision: Decision, run: RunFolder) -> None:
         run.rewind(decision.recipe.steps)  # an attempt to go further is given up
     if about | changes != runfolder.read_run(run.path):
         run.update(**changes)
+
+
+def _may_have_trained_out_of_sight(recipe: Recipe, stored: Recipe, run: RunFolder) -> bool:
+    """A run's Jobs are looked for only where the new recipe says that they are."""
+    place = {"backend", "namespace"}
+    return run.about.get("launched", False) and recipe.model_dump(include=place) != stored.model_dump(include=place)
 
 
 def _what_is_left(steps: int, run: RunFolder) -> Next:

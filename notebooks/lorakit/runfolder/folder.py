@@ -25,6 +25,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     if version != names.FORMAT:
         cause = f"{folder} has format {version}, and this release reads format {names.FORMAT}."
         raise InputError(f"{cause} Upgrade lorasync.")
+    if unknown := sorted(about.get("recipe", {}).keys() - Recipe.model_fields.keys()):
+        raise InputError(f"{folder} has the recipe key {unknown[0]}, which this release lacks. Upgrade lorasync.")
     return about
 
 
@@ -41,7 +43,7 @@ class RunFolder:
         run.create(about, copies)           # the launcher, once
         run.rewind(step)                    # the trainer, as each attempt starts
         run.seal_checkpoint(step)           # the trainer, now and then
-        run.keep_best(snapshot, card)       # the evaluator
+        run.keep_best(folder, step, card)   # the evaluator
         run.finish(card)                    # the trainer, last of all
 
     It deletes only what the kit wrote and nobody has changed since. Anything else that is in the way moves to
@@ -75,9 +77,10 @@ class RunFolder:
     def recipe(self) -> Recipe:
         """The run's recipe, which reads the run's own copies and never the files that they were made from."""
         about, folder = self.about, self.path.resolve()
-        for name in about["inputs"]:
-            if name.endswith(".py") and (folder / name).exists():
-                older.migrate_imports(folder / name)
+        if outdated := [folder / name for name in about["inputs"] if older.has_old_imports(folder / name)]:
+            self.update()  # first, since the old digests are of the old text
+            for file in outdated:
+                older.migrate_imports(file)
 
         files = {label: folder / name for label, name in about["code"].items()}
         files["dataset"] = folder / names.PROBLEMS
@@ -103,8 +106,9 @@ class RunFolder:
         """Refuse a run whose own inputs are no longer those that it began with."""
         for name, recorded in self.copies.items():
             file = self.path / name
-            if name.startswith(f"{names.CODE}/") and file.suffix != ".py":
-                continue  # a reward may keep a cache beside itself
+            may_be_a_cache = name.startswith(f"{names.CODE}/") and file.suffix != ".py"  # which a reward writes to
+            if may_be_a_cache and file.exists():
+                continue
             if not file.exists() or recorded not in (digest(file), *older.other_digests(file)):
                 raise InputError(f"{file} is no longer what the run began with. Put it back, or start a new run.")
 
@@ -142,7 +146,8 @@ class RunFolder:
 
     def create(self, about: dict[str, Any], copies: Mapping[str, Path]) -> None:
         """Start a run with a new id, perhaps in place of one that never trained. `copies` are by their new paths."""
-        replaced = self.copies if self.exists else {}
+        has_an_id = self.exists and "id" in read_run(self.path)  # an older run may not know what it wrote
+        replaced = self.copies if has_an_id else {}
         staging = self.path / names.STAGING  # so that a full disk leaves nothing half done
         shutil.rmtree(staging, ignore_errors=True)
         with writing(self.path):
@@ -179,12 +184,13 @@ class RunFolder:
             if seals.step_of(checkpoint) > step and files_in(checkpoint):  # the trainer would write into it
                 self.set_aside(checkpoint)
 
-        if not step:
-            self.drop_best()
-        elif (best_then := self.path / names.ended_at(step) / BEST).exists():
-            self._discard(self.path / BEST)
-            move(best_then, self.path / BEST)
+        best, best_then = self.path / BEST, self.path / names.ended_at(step) / BEST
+        if best_then.exists():
+            self._discard(best)
+            move(best_then, best)
             _remove_if_empty(best_then.parent)
+        elif not step or _step_of_best(best) > step:
+            self.drop_best()
 
     def seal_checkpoint(self, step: int, keep: int = 0) -> None:
         """Mark the checkpoint as whole, and only then delete all but the last `keep`. With 0, all stay."""
@@ -193,10 +199,10 @@ class RunFolder:
         for checkpoint in filter(seals.is_untouched, surplus):
             shutil.rmtree(checkpoint, ignore_errors=True)  # a mount's hiccup must not end the run
 
-    def keep_best(self, adapter: Path, card: str) -> None:
+    def keep_best(self, adapter: Path, step: int, card: str) -> None:
         """Make `best-adapter` from the adapter in this folder."""
         if not self.holds(BEST, adapter):
-            self.put_best(self._staged(BEST, adapter, card))
+            self.put_best(self._staged(BEST, adapter, {names.CARD: card, names.STEP: str(step)}))
 
     def put_best(self, sealed: Path) -> None:
         self.drop_best()
@@ -212,7 +218,7 @@ class RunFolder:
     def finish(self, card: str) -> None:
         """Make `final-adapter` from the last step's checkpoint. The run counts as finished from then on."""
         steps = self.about["recipe"]["steps"]
-        staged = self._staged(FINAL, self.path / f"checkpoint-{steps}", card)
+        staged = self._staged(FINAL, self.path / f"checkpoint-{steps}", {names.CARD: card})
         self.put_final(staged, self.about | {"final_step": steps})
         shutil.rmtree(self.path / names.SNAPSHOTS, ignore_errors=True)
 
@@ -251,12 +257,13 @@ class RunFolder:
             for parent in Path(name).parents[:-1]:
                 _remove_if_empty(self.path / parent)
 
-    def _staged(self, name: str, adapter: Path, card: str) -> Path:
+    def _staged(self, name: str, adapter: Path, texts: dict[str, str]) -> Path:
         staged = self.path / f".{name}.tmp"
         shutil.rmtree(staged, ignore_errors=True)
         for file in ADAPTER_FILES:
             copy(adapter / file, staged / file)
-        write_text(staged / names.CARD, card)
+        for file, text in texts.items():
+            write_text(staged / file, text)
         seals.seal(staged)
         return staged
 
@@ -268,6 +275,11 @@ class RunFolder:
             _replace_rows(file, (metrics_row(entry) for entry in history if "loss" in entry))
         else:
             _replace_rows(file, (row for row in each_row(file, skip_broken=True) if row["step"] <= step))
+
+
+def _step_of_best(best: Path) -> int:
+    """0 if that is not known."""
+    return int((best / names.STEP).read_text()) if (best / names.STEP).exists() else 0
 
 
 def _replace_rows(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:

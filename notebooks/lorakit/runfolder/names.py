@@ -23,7 +23,8 @@ EVAL = "eval.jsonl"
 EVAL_ROLLOUTS = "eval_rollouts.jsonl"
 SYNC = "sync.jsonl"
 # Written all the time, so on Jobs they are kept off the mount. Patterns, for `glob`.
-LIVE_RECORDS = (METRICS, ROLLOUTS, SYNC, "routing.jsonl", "replicas.jsonl", "logs/*.log")
+_LOGS = ("logs/trainer.log", "logs/proxy.log", "logs/stacks.log")
+LIVE_RECORDS = (METRICS, ROLLOUTS, SYNC, "routing.jsonl", "replicas.jsonl", *_LOGS)
 RECORDS = (*LIVE_RECORDS, EVAL, EVAL_ROLLOUTS)
 
 # Adapters
@@ -32,6 +33,7 @@ BEST = "best-adapter"
 WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = ("adapter_config.json", WEIGHTS)
 CARD = "README.md"
+STEP = ".step"  # in best-adapter: which step it is of
 MANIFEST = "complete.json"
 DIGESTS = ".digests.json"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..keys import BUILT_IN, Recipe
 from ..presets import for_a_real_model
-from .files import digest, files_in, write_text
-from .names import CODE, EVAL_PROBLEMS, INIT, PROBLEMS, REWARD, label_of
+from .files import digest, write_text
+from .names import ADAPTER_FILES, CODE, EVAL_PROBLEMS, INIT, PROBLEMS, REWARD, label_of
 
 # `boxed` was once logged under its class's name, so a resumed run may have both.
 REWARD_NAMES = {"BoxedReward": "boxed"}
@@ -24,29 +24,36 @@ _OLD_IMPORTS = {
 
 
 def upgraded(about: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A run.json that has no id, with what this release records. The folder's copies are taken as they are."""
+    """A run.json that has no id, with what this release records."""
     recipe = Recipe(**about["recipe"])
     if recipe.expected_step_s in _PRESETS_PACES:
         recipe = recipe.model_copy(update={"expected_step_s": 0})
 
     old_digests = about.get("inputs", {})
     inputs = {key: old_digests[key] for key in ("dataset", "eval_dataset") if key in old_digests}
-    inputs |= {name: _digest_once_migrated(file) for name, file in _copies(folder).items()}
+    code = _code_names(recipe, folder)
+    for name, recorded in _copies(recipe, code, old_digests, folder).items():
+        file = folder / name
+        is_as_written = file.exists() and recorded in (None, digest(file))
+        inputs[name] = _digest_once_migrated(file) if is_as_written else recorded
     sets = [name for name in (PROBLEMS, EVAL_PROBLEMS) if (folder / name).exists()]
     return about | {
         "id": label_of(folder),  # a run was known by its folder's name, on Jobs too
         "recipe": recipe.model_dump(),
         "inputs": inputs,
         "problem_sets": {name: digest(folder / name) for name in sets},
-        "code": _code_names(recipe, folder),
+        "code": code,
+        "launched": recipe.backend == "jobs",
     }
+
+
+def has_old_imports(file: Path) -> bool:
+    return file.suffix == ".py" and file.exists() and _with_todays_imports(file.read_bytes()) != file.read_bytes()
 
 
 def migrate_imports(file: Path) -> None:
     """Point the run's copy of a Python file at the modules' present names."""
-    source = file.read_bytes()
-    if (migrated := _with_todays_imports(source)) != source:
-        write_text(file, migrated.decode())
+    write_text(file, _with_todays_imports(file.read_bytes()).decode())
 
 
 def other_digests(path: Path) -> list[str]:
@@ -65,11 +72,19 @@ def as_begun(recipe: Recipe, stored: Recipe) -> Recipe:
     return recipe.model_copy(update=stored.model_dump(include=by_default))
 
 
-def _copies(folder: Path) -> dict[str, Path]:
-    files = {REWARD: folder / REWARD} if (folder / REWARD).exists() else {}
-    for part in (CODE, INIT):
-        files |= {f"{part}/{name}": file for name, file in files_in(folder / part).items()}
-    return {name: file for name, file in files.items() if "__pycache__" not in name}
+def _copies(recipe: Recipe, code: dict[str, str], old_digests: dict[str, str], folder: Path) -> dict[str, str | None]:
+    """The copies that the kit made, each with its digest if one was kept. Those were kept by the originals' paths."""
+    copies: dict[str, str | None] = {f"{INIT}/{name}": None for name in ADAPTER_FILES if (folder / INIT).is_dir()}
+    for label, name in code.items():
+        main = Path(label.rpartition(":")[0])
+        is_the_reward = recipe.rewards == [label]
+        copies[name] = old_digests.get("reward" if is_the_reward else str(main))
+        for path, recorded in old_digests.items():
+            if name != REWARD and Path(path).is_relative_to(main.parent):
+                beside = Path(name).parent / Path(path).relative_to(main.parent)
+                if (folder / beside).exists():
+                    copies[beside.as_posix()] = recorded
+    return {name: recorded for name, recorded in copies.items() if recorded or (folder / name).exists()}
 
 
 def _code_names(recipe: Recipe, folder: Path) -> dict[str, str]:

@@ -20,13 +20,14 @@ _UNCHANGED = ("resolve", "absolute", "expanduser", "as_posix", "abspath", "realp
 _JOINS = ("Path", "PurePath", "join", "joinpath", "glob")
 
 Values = set[str]  # all that an expression may be, as patterns for `glob`
+Key = tuple[ast.AST | None, str]  # a name, with the function that it is local to
 
 
 def patterns(modules: Sequence[Path]) -> list[str]:
     """An absolute pattern for each path that these files build from `__file__` and then use."""
     trees = {module: ast.parse(module.read_bytes()) for module in modules}
-    names: dict[str, Values] = defaultdict(set)  # shared, since one module may import another's constants
-    readers = {module: _Reader(module, names) for module in modules}
+    names: dict[Key, Values] = defaultdict(set)  # shared, since one module may import another's constants
+    readers = {module: _Reader(module, trees[module], names) for module in modules}
     for _, module in itertools.product(range(_PASSES), modules):
         readers[module].note_assignments(trees[module])
     used = {value for module in modules for value in readers[module].used_paths(trees[module])}
@@ -34,14 +35,22 @@ def patterns(modules: Sequence[Path]) -> list[str]:
 
 
 class _Reader:
-    def __init__(self, module: Path, names: dict[str, Values]) -> None:
+    def __init__(self, module: Path, tree: ast.AST, names: dict[Key, Values]) -> None:
         self._file, self._names = _ANCHOR + escape(str(module)), names
+        functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        self._functions = {function.name: function for function in functions}
+        self._local_to: dict[ast.AST, ast.AST] = {use: each for each in functions for use in _local_names(each)}
 
     def note_assignments(self, tree: ast.AST) -> None:
         for node in ast.walk(tree):
             for target, value in _assignments(node):
-                name = getattr(target, "id", None) or getattr(target, "attr", "")
-                self._names[name] |= self.values(value)
+                self._names[self._key(target)] |= self.values(value)
+            if isinstance(node, ast.Call) and (function := self._functions.get(getattr(node.func, "id", ""))):
+                for parameter, value in zip(function.args.args, node.args, strict=False):
+                    self._names[function, parameter.arg] |= self.values(value)
+
+    def _key(self, node: ast.AST) -> Key:
+        return self._local_to.get(node), getattr(node, "id", None) or getattr(node, "attr", "")
 
     def used_paths(self, node: ast.AST) -> Iterator[str]:
         """Only whole paths: `HERE / "data" / "a.txt"` uses one file, and giving a path a name uses none."""
@@ -65,8 +74,8 @@ class _Reader:
                 return self._parents(path, 1)
             case ast.Subscript(value=ast.Attribute(value=path, attr="parents"), slice=ast.Constant(value=int(level))):
                 return self._parents(path, level + 1)
-            case ast.Name(id=name) | ast.Attribute(attr=name):
-                return set(self._names[name])
+            case ast.Name() | ast.Attribute():
+                return set(self._names[self._key(node)])
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return set().union(*map(self.values, items))
             case ast.BinOp(left=left, op=ast.Div(), right=right):
@@ -113,6 +122,15 @@ class _Reader:
         choices = [sorted(self.values(part)) or [ANYTHING] for part in parts]
         joined = map(separator.join, itertools.islice(itertools.product(*choices), _MOST_VALUES))
         return {value for value in joined if _ANCHOR not in value[1:] and len(value) < 1000}
+
+
+def _local_names(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[ast.Name]:
+    """Each use of a parameter, or of a name that the function assigns."""
+    nodes = list(ast.walk(function))
+    uses = [node for node in nodes if isinstance(node, ast.Name)]
+    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    local |= {use.id for use in uses if isinstance(use.ctx, ast.Store)}
+    return [use for use in uses if use.id in local]
 
 
 def _assignments(node: ast.AST) -> list[tuple[ast.AST, ast.AST]]:

@@ -157,7 +157,7 @@ class Evaluator:
             run.drop_best()
         elif best != self._best_step:
             if best in snapshots:
-                run.keep_best(snapshots[best], model_card(run, best))
+                run.keep_best(snapshots[best], best, model_card(run, best))
             else:  # the one that beat it has proved unreliable, too late
                 run.drop_best()
         self._best_step = best

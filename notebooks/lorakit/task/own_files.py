@@ -96,8 +96,10 @@ def _with_neighbours(main: Path) -> Iterator[Path]:
     for pattern in beside.patterns(modules):
         if pattern.rstrip("*/") in homes:  # all that lies beside the code: that names no file
             continue
-        for found in sorted(glob.glob(pattern, recursive=True)):
-            yield from _visible(Path(found), root)
+        if not pattern.startswith(glob.escape(str(root)) + "/"):  # a wildcard above the folder could match all of it
+            continue
+        for found in map(Path, sorted(glob.glob(pattern, recursive=True))):
+            yield from _visible(found, root)
 
 
 def _visible(place: Path, root: Path) -> Iterator[Path]:

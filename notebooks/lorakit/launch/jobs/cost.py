@@ -56,7 +56,7 @@ class Cost:
 
 
 def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
-    """Raises if the hardware cannot run the recipe, or the cap cannot pay for reaching a checkpoint."""
+    """Raises if the hardware cannot run the recipe, or the cap cannot pay for starting it."""
     check_fit(recipe, prices)
     watchdog = prices[WATCHDOG_FLAVOR]
     replica = prices[recipe.replica_flavor] + EXPOSED_PORT
@@ -75,7 +75,6 @@ def estimate(recipe: Recipe, prices: Mapping[str, float] = PRICES) -> Cost:
     if preset := paced_by(recipe):
         reference = Recipe(**PRESETS[preset])
         step_s = PACES[preset] * _modelled_step_s(recipe) / _modelled_step_s(reference)
-    _check_reaches_a_checkpoint(recipe, (timeout_s - start_up_s) / step_s, per_hour * step_s / 3600)
     expected_s = start_up_s + recipe.steps * step_s
     return Cost(
         per_hour_usd=round(per_hour, 2),
@@ -99,15 +98,18 @@ def paced_by(recipe: Recipe) -> str | None:
     return next(alike, "run5")
 
 
-def _check_reaches_a_checkpoint(recipe: Recipe, paid_steps: float, cost_of_a_step: float) -> None:
+def check_reaches_a_checkpoint(recipe: Recipe, cost: Cost, done: int) -> None:
     """Or each launch would be cut off with nothing saved, and the next one would pay for the same steps again."""
-    needed = min(recipe.checkpoint_every, recipe.steps)
-    if paid_steps >= needed:
+    needed = min(recipe.checkpoint_every - done % recipe.checkpoint_every, recipe.steps - done)
+    step_s = max(cost.step_s, 0.01)
+    paid = int((cost.timeout_s - cost.start_up_s) / step_s)
+    if paid >= needed:
         return
-    enough = math.ceil(recipe.max_cost_usd + (needed - paid_steps + 1) * cost_of_a_step)
-    sooner = f", or set checkpoint_every={int(paid_steps) // 2}" if paid_steps >= 2 else ""
+    lacking_s = (needed - paid) * step_s + BILLING_STEP_S
+    enough = math.ceil(recipe.max_cost_usd + cost.per_hour_usd * lacking_s / 3600)
+    sooner = f", or set checkpoint_every={paid // 2}" if paid >= 2 and not done else ""
     raise InputError(
-        f"max_cost_usd={recipe.max_cost_usd:g} pays for {int(paid_steps)} steps (modelled), and the first checkpoint "
+        f"max_cost_usd={recipe.max_cost_usd:g} pays for {paid} steps (modelled), and the next checkpoint "
         f"comes after {needed}, so nothing would be saved. Raise max_cost_usd to {enough}{sooner}."
     )
 
