@@ -38,7 +38,7 @@ class Abandoned:
         cuts, now = self._cuts.get(replica), time.monotonic()
         if not cuts or not math.isclose(age_s, cuts.age_s, rel_tol=SAME_AGE):
             self._cuts[replica] = _Cuts(age_s, 1, now)
-        elif now - age_s >= cuts.last_at:
+        elif cuts.last_at <= now - age_s < replica.healthy_at:  # so it was no outage either
             self._cuts[replica] = _Cuts(cuts.age_s, cuts.times + 1, now)
         if self._cuts[replica].times >= CUTS_IN_A_ROW:
             cause = f"loses every request that is silent for {age_s:.1f} s, so only short replies get through"

@@ -58,7 +58,7 @@ def cpu():
     save("proxy-cpu", results)
 
 
-def versus(other_python, rounds=12, count=1000):
+def versus(other_python, rounds=40, count=320):
     """Against another checkout's proxy. Short rounds take turns, so that a busy machine slows both alike."""
     for prompt_tokens in (135, 4000):
         with routed("prefix", 2) as ours, routed("prefix", 2, other_python) as theirs:

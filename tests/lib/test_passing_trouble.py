@@ -146,12 +146,13 @@ async def test_a_gateway_that_always_cuts_at_one_age_ends_the_run_with_the_cause
     [
         ([(10, 10), (20, 10), (31, 11)], True),
         ([(10, 10), (10, 10), (10, 10), (11, 10)], False),  # one crash
+        ([(10, 10, 0), (20, 10, 0), (30, 10, 0)], False),  # a gateway that is slow to report an outage
         ([(10, 10), (30, 20), (40, 10), (45, 5)], False),
         ([(10, 10), (20, 10), 15, (40, 10)], False),  # a longer one got through
     ],
 )
 async def test_only_cuts_at_one_age_and_at_different_times_count(rig, monkeypatch, story, shut_out):
-    """Each cut is its time and its age. A bare number is an answer's age."""
+    """Each cut is its time, its age and perhaps the last good health check. A bare number is an answer's age."""
     await rig.start(1)
     (replica,), counter = rig.proxy.fleet.replicas, abandoned.Abandoned(rig.proxy.sync, rig.proxy.records)
     for entry in story:
@@ -159,6 +160,7 @@ async def test_only_cuts_at_one_age_and_at_different_times_count(rig, monkeypatc
             counter.note_answer(replica, entry)
         else:
             monkeypatch.setattr(abandoned, "time", SimpleNamespace(monotonic=lambda now=entry[0]: now))
+            replica.healthy_at = entry[2] if len(entry) > 2 else entry[0]
             counter.note_cut(replica, entry[1])
     assert replica.unusable == shut_out
 

@@ -202,8 +202,8 @@ async def test_the_cache_is_kept_by_name_and_salt(server, tmp_path):
     assert await server.cached(first, cache_salt="other") == 0
     assert await server.cached(first, prompt=PROMPT[:64]) < 64  # the last token is always computed
     await server.post("/v1/unload_lora_adapter", {"lora_name": first})
-    random_adapter(tmp_path / "other", 2)
-    await server.load(tmp_path / "other", first)
+    random_adapter(tmp_path, 2)  # the same path, as on a resume: newer versions add it to the cache's key
+    await server.load(tmp_path, first)
     assert await server.cached(first) == 64  # other weights, the old cache
     assert (await server.post("/reset_prefix_cache")).json == {"success": True}
     assert await server.cached(first) == 0
@@ -280,9 +280,14 @@ async def test_chat_and_streams(server):
     assert last.strip() == "[DONE]"
 
 
-@pytest.mark.parametrize("fields", [{"max_tokens": 200}, {"prompt": []}, {"prompt": [10**6]}, {"temperature": 3}])
+@pytest.mark.parametrize(
+    "fields", [{"max_tokens": 200}, {"prompt": [1] * 300}, {"prompt": []}, {"prompt": [10**6]}, {"temperature": 3}]
+)
 async def test_bad_requests_are_400(server, fields):
     answer = await server.complete(**fields)
+    if "max_tokens" in fields and (await server.call("GET", "/version")).json["version"] >= "0.32":
+        assert answer.status == 200 and answer.json["usage"]["total_tokens"] <= 256  # it stops at the context's end
+        return
     assert answer.status == 400 and answer.json["error"]["message"]
 
 

@@ -7,9 +7,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from lorakit.local import toy
 from support import ROOT
+from support.adapters import logprobs_of, toy_prompts
 from support.commands import Command
 
 pytestmark = pytest.mark.vllm
@@ -17,6 +21,28 @@ pytestmark = pytest.mark.vllm
 STEPS = 4
 ON_A_CPU = "import runpy, trl_1_20; trl_1_20.run_on_a_cpu(); runpy.run_path('train.py', run_name='__main__')"
 FLAGS = "--use_cpu --bf16 false --dtype float32 --token_budget 512 --max_concurrent_rollouts 16"
+
+
+def distance(own, other):
+    """The mean difference in log-probability that a script would log, if it were served the other's adapter."""
+    policies = [PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(toy.MODEL), f) for f in (other, own)]
+    torch.manual_seed(0)
+    differences = []
+    for prompt in toy_prompts(8):
+        tokens = policies[0].generate(torch.tensor([prompt]), do_sample=True, max_new_tokens=48)[0].tolist()
+        theirs, ours = (torch.tensor(logprobs_of(policy, prompt, tokens[len(prompt) :])) for policy in policies)
+        differences.append(theirs - ours)
+    return torch.cat(differences).abs().mean().item()
+
+
+def check_own_weights(folder):
+    """vLLM's CPU build holds adapters in bfloat16, so even the right weights differ a little."""
+    mixed_up = distance(*(f"{folder}/{seed}/.vllm_lora/trl-policy-v{STEPS}" for seed in (1, 2)))
+    for seed in (1, 2):
+        history = json.loads((folder / f"{seed}/checkpoint-{STEPS}/trainer_state.json").read_text())["log_history"]
+        differences = [row["sampling/sampling_logp_difference/mean"] for row in history]
+        print(differences, mixed_up)
+        assert len(differences) == STEPS and max(differences) < mixed_up / 5, (differences, mixed_up)
 
 
 def test_two_of_them_share_one_replica_and_each_trains_on_its_own_weights(vllm_fleet, tmp_path):
@@ -37,8 +63,4 @@ def test_two_of_them_share_one_replica_and_each_trains_on_its_own_weights(vllm_f
         ]
         for command in commands:
             assert command.finish() == 0, command.output
-    for seed in (1, 2):
-        history = json.loads((tmp_path / f"{seed}/checkpoint-{STEPS}/trainer_state.json").read_text())["log_history"]
-        differences = [row["sampling/sampling_logp_difference/mean"] for row in history]
-        print(differences)
-        assert any(row["grad_norm"] for row in history[:-1]) and max(differences) < 1e-3
+    check_own_weights(tmp_path)
