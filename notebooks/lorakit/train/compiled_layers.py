@@ -36,7 +36,7 @@ def compile_layers(decoder: Any, compiled: Callable) -> None:
         return after(layer, hidden, attended.flatten(2).contiguous())
 
     def forward(layer: Any, hidden: Tensor, **options: Any) -> Tensor:
-        compute = functools.partial(in_halves, layer, **options)
+        compute: Callable = functools.partial(in_halves, layer, **options)
         # transformers checkpoints inside the class's `forward`, which this replaces.
         if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
             return layer._gradient_checkpointing_func(compute, hidden)
