@@ -90,7 +90,7 @@ class Pause:
     async def _pause_one(self, replica: Replica, query: str) -> None:
         try:
             await replica.ok("POST", f"/pause?{query}" if query else "/pause")
-            replica.paused = self.active
+            replica.paused = self.active and replica.up  # it may have been set aside meanwhile
         except Trouble as trouble:  # versioned names keep a load correct without the pause
             self._fleet.event("warning", replica, warning=f"was not paused: {trouble}")
 

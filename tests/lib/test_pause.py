@@ -103,3 +103,15 @@ async def test_a_long_pause_is_no_stall(rig):
     await rig.post("/resume")
     assert (await rollout).status == 200
     assert not rig.events("down")
+
+
+async def test_a_replica_that_is_set_aside_as_it_pauses_can_return_during_that_pause(rig):
+    await rig.start(1, sync="pause", pause_lease_s=3600)
+    rig.gateways[0].faults = [held_pause, held_health] = [Fault("hang", "/pause"), Fault("hang", "/health")]
+    pausing = asyncio.create_task(rig.post("/pause?mode=keep"))
+    await eventually(lambda: rig.events("pause"))
+    rig.proxy.sync.watcher.set_aside(rig.proxy.fleet.replicas[0], "a test")
+    rig.gateways[0].faults.remove(held_pause)
+    await pausing
+    rig.gateways[0].faults.remove(held_health)
+    await eventually(lambda: rig.proxy.fleet.up, timeout=8)
