@@ -34,7 +34,8 @@ def test_trl_accepts_the_preset_and_keeps_adapter_only_sync(preset, tmp_path):
         key: int(command[command.index("--" + key.replace("_", "-")) + 1]) for key in ("max_loras", "max_lora_rank")
     }
     server = {"lora_config": limits, "parallel_config": {"data_parallel_size": 1}}
-    assert select_adapter_sync(server, get_peft_model(load_policy(toy.MODEL)[0], lora_config(recipe)), args)
+    on_the_toy = recipe.model_copy(update={"model": "toy"})
+    assert select_adapter_sync(server, get_peft_model(load_policy(toy.MODEL)[0], lora_config(on_the_toy)), args)
 
 
 @pytest.mark.parametrize("preset", ["run1", "run5"])
