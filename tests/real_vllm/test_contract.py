@@ -320,6 +320,17 @@ async def test_through_the_proxy_a_reused_name_serves_its_new_weights(server, tm
             assert not [event for event in proxy.records.events if "message" in event]
 
 
+async def test_two_proxies_with_one_name_each_get_their_own_weights_in_a_shared_batch(server, tmp_path):
+    async with Proxy(ProxyConfig([server.url])) as first, Proxy(ProxyConfig([server.url])) as second:
+        clients = []
+        for seed, proxy in enumerate([first, second]):
+            policy = random_adapter(tmp_path / str(seed), seed, scale=0.2)
+            await proxy.broadcast.load("v1", str(tmp_path / str(seed)))
+            clients += [(Server(proxy.url, server.tolerance * 4), policy)] * 2
+        answers = await asyncio.gather(*(front.complete("v1", seed=1) for front, _ in clients))
+    assert all(front.agrees(answer, policy) for (front, policy), answer in zip(clients, answers, strict=True))
+
+
 async def test_a_trained_adapter_with_a_wrong_prefix_fails_to_load_on_the_only_replica(server, tmp_path):
     random_adapter(tmp_path / "a", 1)
     rename_tensors(tmp_path / "a", ".layers.", ".blocks.")
