@@ -21,7 +21,6 @@ def replica_flags(recipe: Recipe, index: int) -> list[str]:
     slots = slots_needed(versions_behind(recipe))
     return flags(
         revision=recipe.model_revision,
-        tokenizer_revision=recipe.model_revision if recipe.engine == "vllm" else None,
         max_model_len=recipe.context,
         logprobs_mode="processed_logprobs",
         generation_config="vllm",
