@@ -70,9 +70,7 @@ class Copies:
     """A run's own copies of what its recipe names. They are read in place of the originals, which may be gone."""
 
     folder: Path | None = None  # the run's
-    files: Mapping[str, Path] = dataclasses.field(
-        default_factory=dict
-    )  # by key, or for code by FILE.py:NAME
+    files: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # by key, or for code by FILE.py:NAME
     model_revision: str | None = None  # of a model on the Hub
 
     def without(self, names: Iterable[str]) -> "Copies":

@@ -98,7 +98,9 @@ warmup_steps = 3
 
 def test_a_hub_model_trains_on_published_formats_from_one_file_and_then_goes_on(tmp_path, capsys):
     gsm8k = [{"question": f"What is {n} times {n}?", "answer": f"<<{n}*{n}={n * n}>>\n#### {n * n}"} for n in range(4)]
-    sanity = [{"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in range(4, 11)]
+    sanity = [
+        {"problem": f"What is {n} times {n}?" + " Think." * 400 * (n == 5), "answer": n * n} for n in range(4, 11)
+    ]
     (tmp_path / "set.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k + sanity))
     (tmp_path / "style.py").write_text("def short(completions, **_): return [-len(str(c)) for c in completions]")
     (tmp_path / "task.toml").write_text(OWN_TASK)
