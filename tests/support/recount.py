@@ -38,32 +38,36 @@ def check_report(out):
     with tempfile.TemporaryDirectory() as folder:
         report = write_report(out, folder)
         (shown,) = page_data(report)["runs"]
-    _check_text(report.text, values, terms)
+    _check_text(report.text, values, terms, rollouts[-1]["step"])
     _check_curves(shown["curves"], values, figures)
     _check_bold_line(out, values)
     _check_held_out(out, report.text, shown["evaluations"])
 
 
-def _check_text(text, values, terms):
-    stretches = re.search(r"means of steps? (\d+)(?: to (\d+))? and of steps? (\d+)(?: to (\d+))?\.", text)
-    early = int(stretches[1]), int(stretches[2] or stretches[1])
-    late = int(stretches[3]), int(stretches[4] or stretches[3])
-    ends = [early, late]
-    assert early[1] < late[0]
-
+def _check_text(text, values, terms, last_step):
     def agrees(pattern, name, stretches, within, scale=1):
         printed = [float(number) for number in re.search(pattern, text).groups()]
         assert printed == approx([scale * fmean(values(name, *each)) for each in stretches], abs=within), name
 
     number = r"(-?\d+\.?\d*)"
-    agrees(rf"Reward: {number} to {number}", "reward", ends, 0.00051)
-    agrees(rf"length went from {number} to {number} tokens", "completions/mean_length", ends, 0.051)
-    left_out = [1 - len(values("reward", *each)) / len(values("completions/mean_length", *each)) for each in ends]
-    printed = re.findall(r"(\d+)% of the rollouts got no reward", text)
-    assert list(map(int, printed)) == approx([100 * share for share in left_out if share], abs=0.51)
-    for term in terms if len(terms) > 1 else []:
-        agrees(rf"`{re.escape(term)}` went from {number} to {number},", f"rewards/{term}", ends, 0.00051)
-    cut_off = "completions/clipped_ratio"
+    if alone := re.search(r"This is the mean of step (\d+)\.", text):  # no other step had a reward
+        assert len(values("reward", 1, last_step)) == len(values("reward", int(alone[1]), int(alone[1])))
+        agrees(rf"Reward: {number}", "reward", [(1, last_step)], 0.00051)
+    else:
+        named = re.search(r"means of steps? (\d+)(?: to (\d+))? and of steps? (\d+)(?: to (\d+))?\.", text)
+        ends = [(int(named[n]), int(named[n + 1] or named[n])) for n in (1, 3)]
+        assert ends[0][1] < ends[1][0]
+        agrees(rf"Reward: {number} to {number}", "reward", ends, 0.00051)
+        agrees(rf"length went from {number} to {number} tokens", "completions/mean_length", ends, 0.051)
+        left_out = [1 - len(values("reward", *each)) / len(values("completions/mean_length", *each)) for each in ends]
+        printed = re.findall(r"(\d+)% of the rollouts got no reward", text)
+        assert list(map(int, printed)) == approx([100 * share for share in left_out if share], abs=0.51)
+        for term in terms if len(terms) > 1 else []:
+            agrees(rf"`{re.escape(term)}` went from {number} to {number},", f"rewards/{term}", ends, 0.00051)
+
+    cut_off = "completions/clipped_ratio"  # every step has it, whether or not it has a reward
+    size = min(max(3, last_step // 10), last_step // 2)
+    early, late = (1, size), (last_step - size + 1, last_step)
     if fmean(values(cut_off, *late)) >= 0.1 or fmean(values(cut_off, *early)) > 0.25:
         agrees(r"Replies cut off: (\d+)%.*\n.*, (\d+)% of.*\n.* was (\d+)%", cut_off, [late, late, early], 0.51, 100)
     else:

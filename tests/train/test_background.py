@@ -157,6 +157,7 @@ def test_a_trainer_that_would_merge_weights_is_refused(tmp_path):
 def test_a_run_on_a_late_bucket_with_the_fast_step(shared_replica, shared_bucket, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling is tested elsewhere, and takes a minute
     settings = {"sync": "background", "sync_every": 1, "max_staleness": 4, "steps": 16, "accumulation": 4}
+    settings["group_size"] = 4  # so that some groups are sure to have equal rewards
     recipe = load_recipe(fast_step=True, skip_zero_advantages=True, **settings, **shared_replica)
     out = run(recipe, shared_bucket / "background")
     rows, events = read_rows(out / "metrics.jsonl"), read_rows(out / "sync.jsonl")

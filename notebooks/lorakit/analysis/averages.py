@@ -56,6 +56,13 @@ def ends(metrics: pd.DataFrame, name: str) -> tuple[Stretch, Stretch] | None:
     return mean_over(metrics, name, steps[:size]), mean_over(metrics, name, steps[-size:])
 
 
+def beside(metrics: pd.DataFrame, name: str, stretches: Iterable[Stretch]) -> list[Stretch]:
+    """A metric's means over the steps of another's stretches. Empty if one of them never logged it."""
+    logged = metrics[name].dropna() if name in metrics else pd.Series()
+    parts = [logged.loc[stretch.first : stretch.last].index for stretch in stretches]
+    return [mean_over(metrics, name, steps) for steps in parts] if all(map(len, parts)) else []
+
+
 def recounted(metrics: pd.DataFrame, rollouts: Iterable[Mapping[str, Any]], all_kept: bool) -> pd.DataFrame:
     """The metrics, with TRL's own figures on rollouts replaced at each step whose rollouts were all recorded.
 

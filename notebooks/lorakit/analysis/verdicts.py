@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..task.chat import BROKEN_OFF
-from .averages import CUT_OFF, LENGTH, ROLLOUTS, Stretch, ends
+from .averages import CUT_OFF, LENGTH, ROLLOUTS, Stretch, beside, ends
 from .diagnosis import diagnose
 from .held_out import scores
 from .learning import Finding, equal_rewards, other_task, policy_mismatch, reproduces
@@ -45,10 +45,10 @@ def _reward(run: Run, equal: Finding) -> Verdict | None:
             reasons.append(f"In {stretch.steps}, {share:.0%} of the rollouts got no reward, and are left out.")
     terms = list(run.metrics.filter(regex="^rewards/"))
     for name in terms if len(terms) > 1 else []:
-        if term := ends(run.metrics, name):
+        if term := beside(run.metrics, name, stretches):
             change = f"went from {term[0].mean:.3f} to {term[1].mean:.3f}"
             reasons.append(f"`{name.removeprefix('rewards/')}` {change}, before its weight.")
-    if lengths := ends(run.metrics, LENGTH):
+    if lengths := beside(run.metrics, LENGTH, stretches):
         reasons.append(f"A reply's mean length went from {lengths[0].mean:.1f} to {lengths[1].mean:.1f} tokens.")
     reasons += _how_counted(run, LENGTH)
     if equal.verdict == "no":
