@@ -29,8 +29,10 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
-# The slow tests start in this order, longest first, so that no core waits for a long one at the end.
-LONGEST_FIRST = ("tests/test_notebooks", "tests/launch/test_local", "tests/real_vllm", "tests/jobs", "tests/train")
+# The slow tests start in this order. Those that mostly wait come first, while CI's vLLM tests use the cores.
+# Then come the longest, so that no core waits for a long one at the end.
+SLOW_ORDER = ("tests/jobs/test_money", "tests/by_hand/test_launch")
+SLOW_ORDER += ("tests/test_notebooks", "tests/launch/test_local", "tests/real_vllm", "tests/jobs", "tests/train")
 
 
 def server_of(item):
@@ -45,8 +47,8 @@ def server_of(item):
 
 def place_in_line(item):
     is_long = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
-    places = [place for place, start in enumerate(LONGEST_FIRST) if is_long and item.nodeid.startswith(start)]
-    return min(places, default=len(LONGEST_FIRST))
+    places = [place for place, start in enumerate(SLOW_ORDER) if is_long and item.nodeid.startswith(start)]
+    return min(places, default=len(SLOW_ORDER))
 
 
 @pytest.hookimpl(tryfirst=True)
