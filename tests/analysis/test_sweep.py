@@ -11,7 +11,7 @@ from lorakit.analysis import load_run, write_report
 from lorakit.analysis.report import summary
 from lorakit.analysis.sweep import Sweep
 from lorakit.errors import InputError
-from lorakit.runfolder import append_rows, write_json
+from lorakit.runfolder import append_rows, read_rows, write_json
 from lorasync.cli import main
 from support import ROOT
 from support.made_up_run import made_up_run
@@ -118,7 +118,9 @@ def test_a_key_that_is_newer_than_a_run_is_no_difference_and_unrelated_runs_go_b
 def test_names_and_settings_stay_text_in_the_terminal_and_in_markdown(tmp_path):
     name = "\x1b]0;title\x07\x9b2J\r\n# <img src=x> [a](b) `c` __d__ *e* | &amp; ~~f~~ \\ \u202e"
     first = made_up_run(tmp_path / "runs" / name, steps=2, prompt_suffix=name)
-    append_rows(first / "metrics.jsonl", [{"step": 3, "reward": 1, f"rewards/{name}": 1, "rewards/b": 1}])
+    rows = [*read_rows(first / "metrics.jsonl"), {"step": 3, "reward": 1}]
+    (first / "metrics.jsonl").unlink()
+    append_rows(first / "metrics.jsonl", [row | {f"rewards/{name}": 1, "rewards/b": 1} for row in rows])
     with (made_up_run(tmp_path / "runs/plain", steps=2) / "rollouts.jsonl").open("a") as rollouts:
         print(json.dumps({"step": 2, "group": 9, "completion": "\ud800"}), file=rollouts)
     write_json(tmp_path / "runs" / f"{name} begun" / "run.json", {})
