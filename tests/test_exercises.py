@@ -9,7 +9,39 @@ import pytest
 import torch
 
 from lorakit.course import case, verdict
+from lorakit.solutions import SOLUTIONS
 from support.notebooks import NOTEBOOKS, cells_of
+
+
+def removes_while_iterating(versions, newest, most):
+    for version in versions:
+        if newest - version > most:
+            versions.remove(version)
+    return versions
+
+
+def checks_only_the_last_file(listed, found):
+    for name, size in listed.items():
+        whole = found.get(name) == size
+    return whole
+
+
+def pays_whole_dollars(killed_after, every, step_s, usd_an_hour):
+    return (killed_after % every * step_s + 600) * usd_an_hour // 3600
+
+
+def falls_back_on_the_last_replica(matched, common, busy, imbalance):
+    best = min(range(len(busy)), key=lambda i: (-matched[i], busy[i]))
+    return best if matched[best] > common and busy[best] - min(busy) <= imbalance else len(busy) - 1
+
+
+# Wrong answers that pass the cases which a notebook lists.
+CAUGHT_BY_GENERATED_INPUTS = {
+    "fresh_enough": removes_while_iterating,
+    "is_whole": checks_only_the_last_file,
+    "wasted_usd": pays_whole_dollars,
+    "choose": falls_back_on_the_last_replica,
+}
 
 # Plausible wrong answers, beyond those that a notebook shows.
 MISTAKES = {
@@ -69,6 +101,16 @@ MISTAKES = {
 }
 
 
+def named(name, function):
+    """`verdict` finds an exercise's solution by the function's name."""
+
+    def as_the_reader_wrote_it(*arguments):
+        return function(*arguments)
+
+    as_the_reader_wrote_it.__name__ = name
+    return as_the_reader_wrote_it
+
+
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_each_exercise_passes_its_solution_and_no_mistake(name):
     """An `exercise` cell stands alone. A `solution` follows: its first code block is right, and the others wrong."""
@@ -86,9 +128,25 @@ def test_each_exercise_passes_its_solution_and_no_mistake(name):
         for block in re.findall(r"```python\n(.*?)```", solution.source, re.DOTALL):
             exec(block, names)
             verdicts.append(verdict(names[blank.__name__], *cases))
-        right, *wrong = verdicts + [verdict(mistake, *cases) for mistake in MISTAKES.get(blank.__name__, [])]
-        assert right.startswith("Right"), right
+        mistakes = [named(blank.__name__, mistake) for mistake in MISTAKES.get(blank.__name__, [])]
+        right, *wrong = verdicts + [verdict(mistake, *cases) for mistake in mistakes]
+        assert blank.__name__ in SOLUTIONS, "add the exercise to lorakit/solutions.py"
+        assert right.startswith("Right") and "300 generated inputs" in right, right
         assert wrong and all(text.startswith("Not yet") for text in wrong), wrong
+        if subtle := CAUGHT_BY_GENERATED_INPUTS.get(blank.__name__):
+            assert "This is a generated input" in verdict(named(blank.__name__, subtle), *cases)
+
+
+def test_the_generated_input_that_is_shown_is_small_and_always_the_same():
+    wrong = named("fresh_enough", removes_while_iterating)
+    shown = verdict(wrong)
+    assert re.match(r"Not yet: fresh_enough\(\[\d, \d\], \d, \d\) gives \[\d\], and should give \[\]", shown)
+    assert verdict(wrong) == shown
+
+
+def test_an_answer_that_is_rounded_to_cents_is_right():
+    in_cents = named("wasted_usd", lambda *arguments: round(SOLUTIONS["wasted_usd"].function(*arguments), 2))
+    assert verdict(in_cents).startswith("Right")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,12 @@
 """What the notebooks share: claims, exercise checks, progress and new folders."""
 
+import asyncio
 import contextlib
-import copy
-import dis
 import itertools
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +14,13 @@ from IPython import get_ipython
 from IPython.display import display
 
 from .errors import InputError, RunError
+from .exercises import case, check, verdict
 from .imports import whole_imports
 
+__all__ = ["ROOT", "case", "check", "claim", "new_folder", "out_folder", "progress", "require", "verdict"]
+
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, whichever folder the notebook is run from
-_STEPS_OF_A_BLANK = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}  # a function with no lines yet
+INTERRUPTED = "You interrupted this cell. Run it again before the cells below it."
 
 for _error in (InputError, RunError):  # their messages say it all, and IPython shows this in place of a traceback
     _error._render_traceback_ = lambda error: [str(error)]  # type: ignore[union-attr]
@@ -60,60 +60,12 @@ def claim(holds: Any, that: str) -> None:
     shell.events.register("post_run_cell", say)
 
 
-@dataclass
-class Case:
-    """One small input for an exercise, its right answer, and a hint."""
-
-    arguments: tuple[Any, ...]
-    gives: Any
-    hint: str
-
-
-def case(*arguments: Any, gives: Any, hint: str) -> Case:
-    return Case(arguments, gives, hint)
-
-
-def check(function: Callable[..., Any], *cases: Case) -> None:
-    """Try a reader's function on each case, and print the first thing that is wrong."""
-    print(verdict(function, *cases))
-
-
-def verdict(function: Callable[..., Any], *cases: Case) -> str:
-    for one in cases:
-        call = f"{function.__name__}({', '.join(map(repr, one.arguments))})"
-        try:
-            answer = _plain(function(*copy.deepcopy(one.arguments)))
-        except Exception as error:
-            return f"Not yet: {call} raises {type(error).__name__}: {error}"  # the hint is for a wrong answer
-        if answer is None and {step.opname for step in dis.get_instructions(function)} <= _STEPS_OF_A_BLANK:
-            return f"Your turn: make {function.__name__} return its answer."
-        if answer is None and one.gives is not None:
-            return f"Not yet: {call} gives nothing back. Is a `return` missing?"
-        if not _same(answer, one.gives):
-            wrong = f"{call} gives {answer!r}, and should give {one.gives!r}."
-            return f"Not yet: {wrong}\n{one.hint}"
-    return f"Right, on all {len(cases)} cases."
-
-
-def _plain(value: Any) -> Any:
-    """Tensors and arrays become lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _same(answer: Any, right: Any) -> bool:
-    answer = _plain(answer)
-    if isinstance(right, list | tuple):
-        if not isinstance(answer, list | tuple) or len(answer) != len(right):
-            return False
-        return all(map(_same, answer, right))
-    if isinstance(right, float) and isinstance(answer, int | float):
-        return math.isclose(answer, right, rel_tol=2e-3, abs_tol=1e-6)
-    return bool(answer == right)
-
-
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[str], None]]:
-    """Show one line that counts the seconds. Yields a function that adds a detail."""
+    """Show one line that counts the seconds. Yields a function that adds a detail.
+
+    An interrupt in the block is shown as one sentence, in place of a traceback.
+    """
     started, over, detail = time.monotonic(), threading.Event(), ""
 
     def text(state: str) -> dict[str, str]:
@@ -136,6 +88,9 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
         with whole_imports():
             yield tell
         ending = "done in"
+    except (KeyboardInterrupt, asyncio.CancelledError) as interrupt:  # a cell that awaits gets the second
+        interrupt._render_traceback_ = lambda: [INTERRUPTED]  # type: ignore[union-attr]
+        raise
     finally:
         over.set()
         clock.join()
