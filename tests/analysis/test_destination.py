@@ -59,7 +59,8 @@ def test_a_file_that_the_user_wrote_or_edited_is_refused_and_nothing_changes(tmp
 def test_a_report_with_no_record_is_kept_whole_beside_the_new_one(tmp_path):
     write_files(tmp_path, FIRST)
     (tmp_path / RECORD).unlink()
-    assert contents(write_files(tmp_path, SECOND)) == FIRST and contents(tmp_path) == SECOND
+    assert write_files(tmp_path, SECOND)
+    assert contents(tmp_path / "set-aside/1") == FIRST and contents(tmp_path) == SECOND
 
 
 def test_an_interrupted_report_does_not_look_edited(tmp_path, monkeypatch):

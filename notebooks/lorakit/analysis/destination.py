@@ -1,15 +1,15 @@
 """Where a report's files go. They replace only what an earlier report wrote, and nobody has edited since."""
 
-import hashlib
-import itertools
 import json
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import runfolder
 from ..errors import InputError
+from ..runfolder.files import digest
 
 RECORD = ".written.json"  # for each file, the digests of what the kit may have left there
 PAGE = "report.html"
@@ -27,17 +27,23 @@ def default_folder(sources: Sequence[Path]) -> Path:
     names = [str(path.relative_to(shared)) for path in paths]
     name = re.sub(r"[^\w.-]+", "-", "-vs-".join(names))
     if len(name) > LONGEST_NAME:
-        name = f"{name[:LONGEST_NAME]}-{_digest(os.fsencode(name))[:8]}"
+        name = f"{name[:LONGEST_NAME]}-{zlib.crc32(os.fsencode(name)):08x}"
     return paths[0].parent / f"report-{name}"
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> Path | None:
-    """Write all the files, or refuse and write none. Returns where an earlier report was moved to, if one was."""
+def write_files(folder: Path, files: Mapping[str, bytes]) -> bool:
+    """Write all the files, or refuse and write none. Returns whether an earlier report was set aside.
+
+    A seal would not do as the record. It lists a whole folder, and this one may also hold the user's files.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, so the report cannot go there. Choose a folder with --out.")
-    record = _record_in(folder)
-    moved_to = _move_aside(folder, list(files)) if _holds_an_unrecorded_report(folder) else None
+    sets_aside = _holds_an_unrecorded_report(folder)
+    if sets_aside:
+        for name in sorted(files, key=lambda name: name == PAGE):  # the page goes last, since it marks the folder
+            runfolder.RunFolder(folder).set_aside(folder / name)
 
+    record = _record_in(folder)
     present = [name for name in files if os.path.lexists(folder / name)]
     if foreign := [name for name in present if not _is_one_of(folder / name, record.get(name, []))]:
         raise InputError(
@@ -45,16 +51,19 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> Path | None:
             "edited since. Rename or delete that, or choose another folder with --out."
         )
 
-    # Both the old and the new count while the files are written, so an interrupt leaves nothing that looks edited.
-    new = {name: [_digest(content)] for name, content in files.items()}
-    runfolder.write_json(folder / RECORD, {name: record.get(name, []) + new[name] for name in files})
+    folder.mkdir(parents=True, exist_ok=True)
+    staged = {name: folder / f".{name}.tmp" for name in files}
     for name, content in files.items():
-        staged = folder / f".{name}.tmp"
         with runfolder.writing(folder / name):
-            staged.write_bytes(content)
-        staged.replace(folder / name)
+            staged[name].write_bytes(content)
+
+    # Both the old and the new count while the files are replaced, so an interrupt leaves nothing that looks edited.
+    new = {name: [digest(file)] for name, file in staged.items()}
+    runfolder.write_json(folder / RECORD, {name: record.get(name, []) + new[name] for name in files})
+    for name, file in staged.items():
+        file.replace(folder / name)
     runfolder.write_json(folder / RECORD, new)
-    return moved_to
+    return sets_aside
 
 
 def _record_in(folder: Path) -> dict[str, list[str]]:
@@ -73,19 +82,5 @@ def _holds_an_unrecorded_report(folder: Path) -> bool:
         return b"<title>lorasync report</title>" in file.read(1000)
 
 
-def _move_aside(folder: Path, names: list[str]) -> Path:
-    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
-    target = next(path for path in candidates if not os.path.lexists(path))
-    target.mkdir()
-    for name in sorted(names, key=lambda name: name == PAGE):  # the page goes last, since it marks the folder
-        if (folder / name).is_file():
-            (folder / name).rename(target / name)
-    return target
-
-
 def _is_one_of(path: Path, digests: list[str]) -> bool:
-    return path.is_file() and not path.is_symlink() and _digest(path.read_bytes()) in digests
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    return path.is_file() and not path.is_symlink() and digest(path) in digests

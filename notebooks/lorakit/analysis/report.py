@@ -12,6 +12,7 @@ import matplotlib as mpl
 import pandas as pd
 
 from ..errors import InputError
+from ..runfolder.names import SET_ASIDE
 from . import destination, plots, style
 from .comparison import comparisons
 from .page import SAMPLE_KB, page
@@ -77,8 +78,8 @@ def write_report(
     files["report.txt"] = f"{text}\n".encode()
     files["report.md"] = _as_markdown(summaries, table, notes, overall).encode()
     files[destination.PAGE] = page(sweep, each, overall, notes, text, sample_kb).encode()
-    if moved_to := destination.write_files(folder, files):
-        text += f"\n\nThe report that was there is now in {moved_to.name}/, in case you had edited it."
+    if destination.write_files(folder, files):
+        text += f"\n\nThe report that was there is now in {SET_ASIDE}/, in case you had edited it."
     return Report(text, folder)
 
 
