@@ -117,6 +117,8 @@ def test_the_workshop_trains_a_second_task_and_keeps_the_readers_work(tmp_path):
     edit = f"""
 for file, text in {files!r}.items():
     (project / file).write_text(text)
+with open(run_dir / "metrics.jsonl", "a") as metrics:  # as an interrupted attempt to go on leaves it
+    print(json.dumps(dict(step=31, reward=0.0)), file=metrics)
 name, ROOT = "two-terms", Path({str(tmp_path / "checkout")!r})
 """
     results = execute("08_your_own_project", tmp_path / "run", twice=True, then=(edit, "workshop"))
