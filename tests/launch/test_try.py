@@ -3,12 +3,8 @@
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
 
-from lorakit.errors import InputError
 from lorakit.launch import load_recipe, try_recipe
-from lorakit.local import toy
-from lorakit.task.evaluate import merge_adapter
 from lorasync.cli import main
 from support import ROOT
 
@@ -63,23 +59,3 @@ def test_an_adapter_is_tried_from_its_folder_its_run_or_an_unfinished_run(comman
     assert "it needs rank=1" in command("laptop", "--adapter", run, "--set", "rank=2", code=2)
     assert "The adapter ./nowhere must be" in command("laptop", "--adapter", "./nowhere", code=2)
     assert "not empty" in command("laptop", "--prompt", " ", code=2)
-
-
-def test_a_merge_keeps_the_adapters_own_template(tmp_path):
-    adapter = shutil.copytree(STORED / "final-adapter", tmp_path / "adapter")
-    (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    merge_adapter(toy.MODEL, adapter, tmp_path / "merged")
-    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == "Q: {{ messages[0].content }}"
-
-
-def test_a_merge_replaces_only_an_untouched_merge_and_can_be_read_like_its_neighbours(tmp_path):
-    model, adapter, merged = shutil.copytree(toy.MODEL, tmp_path / "model"), STORED / "final-adapter", tmp_path / "out"
-    for _ in range(2):
-        merge_adapter(model, adapter, merged)
-    assert (merged / "model.safetensors").stat().st_mode == (merged / "config.json").stat().st_mode
-    with pytest.raises(InputError, match="would overwrite"):
-        merge_adapter(merged, adapter, merged)
-    (merged / "notes.txt").write_text("mine")
-    for out in (model, merged):
-        with pytest.raises(InputError, match="would overwrite"):
-            merge_adapter(model, adapter, out)

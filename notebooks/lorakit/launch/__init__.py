@@ -3,6 +3,7 @@
 from ..recipe import Recipe, load_recipe
 from .api import doctor, download, logs, run, status, stop
 from .eval_command import evaluate_run
+from .export_command import export
 from .filter_command import filter_problems
 from .fleet import replicas
 from .local import start
@@ -15,6 +16,7 @@ __all__ = [
     "doctor",
     "download",
     "evaluate_run",
+    "export",
     "filter_problems",
     "load_recipe",
     "logs",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..presets import PRESETS
+from ..runfolder import FINAL
 
 Parser = argparse.ArgumentParser
 Add = Callable[..., object]
@@ -21,6 +22,7 @@ _SUMMARIES = {
     "download": "copy a run from its bucket",
     "report": "write a page on one run or several: verdicts, curves and rollouts",
     "eval": "score a run's adapters on a set of problems, in this process",
+    "export": "write a run's model as a folder for transformers, vLLM and Ollama",
     "filter": "keep the problems that the recipe's model sometimes solves",
     "proxy": "the proxy alone, for any TRL script",
 }
@@ -49,6 +51,7 @@ def parser() -> Parser:
     _add_download_flags(each["download"].add_argument)
     _add_report_flags(each["report"].add_argument)
     _add_eval_flags(each["eval"].add_argument)
+    _add_export_flags(each["export"].add_argument)
     _add_filter_flags(each["filter"].add_argument)
     return top
 
@@ -87,6 +90,12 @@ def _add_eval_flags(add: Add) -> None:
     add("--adapter", action="append", metavar="NAME", help="base, or a folder of the run (default: all)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_samples=16")
     add("--out", type=Path, metavar="FILE", help="also write the rows to this new .jsonl file")
+
+
+def _add_export_flags(add: Add) -> None:
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="a new folder, or an unchanged earlier export")
+    add("--adapter", default=FINAL, metavar="NAME", help="a folder of the run (default: %(default)s)")
 
 
 def _add_filter_flags(add: Add) -> None:

@@ -14,6 +14,7 @@ from ..recipe import Recipe, is_a_run, parse_setting, resolve
 from . import api, planning
 from .arguments import parser
 from .eval_command import evaluate_run, recipe_of
+from .export_command import export
 from .filter_command import filter_problems
 from .local import progress_line
 from .try_command import try_recipe
@@ -120,6 +121,10 @@ def _eval(args: argparse.Namespace) -> None:
     evaluate_run(args.run, args.dataset, adapters=args.adapter, out=args.out, say=_say, **changes)
 
 
+def _export(args: argparse.Namespace) -> None:
+    export(args.run, args.out, adapter=args.adapter, say=_say)
+
+
 def _filter(args: argparse.Namespace) -> None:
     filter_problems(_recipe(args), args.out, samples=args.samples, low=args.low, high=args.high, say=_say)
 
@@ -141,5 +146,6 @@ _COMMANDS = {
     "download": _download,
     "report": _report,
     "eval": _eval,
+    "export": _export,
     "filter": _filter,
 }

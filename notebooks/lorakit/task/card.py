@@ -1,4 +1,4 @@
-"""An adapter's model card. It is made to be uploaded, so it holds nothing private, and only what the records say."""
+"""The card of an adapter or an export. It may be uploaded, so it holds nothing private, only what the records say."""
 
 import json
 import re
@@ -12,11 +12,11 @@ from .. import runfolder
 from ..keys import Is, Recipe, keys_that
 from ..runfolder import RunFolder
 from ..trl_fields import for_generate
-from .data import ASK_FOR_BOX
+from .prompting import Prompting
 from .scores import is_reliable
 
-_TEMPLATE = jinja2.Template(
-    Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"),
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
     trim_blocks=True,
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
@@ -24,16 +24,36 @@ _TEMPLATE = jinja2.Template(
 
 
 def model_card(run: RunFolder, step: int) -> str:
+    """The card of the adapter of this step."""
+    return _render("card.md.jinja", run, step)
+
+
+def export_card(run: RunFolder, step: int | None, base_card: Path) -> str:
+    """The card of a merged model. It names the licence that the base model's card names."""
+    return _render("export_card.md.jinja", run, step, licence=_licence(base_card))
+
+
+def _licence(card: Path) -> dict[str, Any]:
+    import yaml
+    from huggingface_hub import metadata_load
+
+    try:
+        metadata = metadata_load(card) or {}
+    except (OSError, ValueError, yaml.YAMLError):  # a folder may have no README, or one that is no card
+        return {}
+    return {key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata}
+
+
+def _render(template: str, run: RunFolder, step: int | None, **more: Any) -> str:
     about = run.about
-    recipe = Recipe(**about["recipe"])
+    recipe, prompting = Recipe(**about["recipe"]), Prompting.of(run)
     scores = {row["step"]: row for row in runfolder.read_rows(run.path / runfolder.EVAL)}
     reliable = {at: row for at, row in scores.items() if is_reliable(row)}
     best_reward = max((row["reward"] for row in reliable.values()), default=None)
-    first_prompt = next(runfolder.each_row(run.path / runfolder.PROBLEMS))["prompt"]
     on_the_hub = not Path(recipe.model_source).is_absolute()
 
-    return _TEMPLATE.render(
-        {"run": about, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps},
+    return _TEMPLATES.get_template(template).render(
+        {"run": about, "recipe": recipe, "step": step, "named": _named, "quoted": json.dumps} | more,
         on_the_hub=on_the_hub,
         base=_base_arguments(recipe.model if on_the_hub else "BASE_MODEL", about.get("model_revision")),
         rewards=recipe.rewards or [recipe.environment],
@@ -41,8 +61,8 @@ def model_card(run: RunFolder, step: int) -> str:
         own=reliable.get(step),
         unreliable=None if step in reliable else scores.get(step),
         is_best=step in reliable and reliable[step]["reward"] == best_reward,
-        messages=_messages(recipe, first_prompt),
-        has_an_opening=len(first_prompt) > 1 + bool(recipe.system_prompt),
+        messages=_messages(prompting),
+        has_an_opening=prompting.has_an_opening,
         sampling=for_generate(recipe.held_out.temperature, recipe.sampling) | {"max_new_tokens": recipe.max_tokens},
         versions=", ".join(f"{name} {version}" for name, version in about["versions"].items()),
         settings=tomlkit.dumps(_public_settings(recipe)).strip(),
@@ -66,12 +86,10 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _messages(recipe: Recipe, first_prompt: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _messages(prompting: Prompting) -> list[dict[str, Any]]:
     """What the recipe adds to a question. Nothing of the data set's is shown, not even its system message."""
-    system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
-    asks_for_a_box = first_prompt[-1]["content"].endswith(ASK_FOR_BOX)
-    suffix = recipe.prompt_suffix or (ASK_FOR_BOX if asks_for_a_box else "")
-    return [*system, {"role": "user", "content": "QUESTION" + suffix}]
+    system = [{"role": "system", "content": prompting.system}] if prompting.system else []
+    return [*system, {"role": "user", "content": "QUESTION" + prompting.suffix}]
 
 
 def _named(*sources: str) -> str:

@@ -1,6 +1,5 @@
 """For notebooks and scripts: loads a model with its adapter, and samples and grades its answers with no server."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from .. import runfolder
-from ..errors import InputError
 from ..recipe import Recipe
+from . import model_folder
 from .chat import Chat
 from .data import Problem
 from .replies import stop_tokens
@@ -53,23 +52,13 @@ def merge_adapter(model: str | Path, adapter: str | Path, out: str | Path) -> No
     """Save the model with the adapter added into its weights. In float32: bfloat16 would round a small update away.
 
     `out` is a new or empty folder, or one that this function wrote and nobody has changed since.
+    For a model that also prompts and samples as its run did, use `lorakit.launch.export`.
     """
-    out = Path(out)
-    is_an_earlier_merge = (out / "config.json").exists() and out.resolve() != Path(model).resolve()
-    holds_something = out.is_file() or (out.exists() and any(out.iterdir()))
-    if holds_something and not (is_an_earlier_merge and runfolder.is_untouched(out)):
-        raise InputError(f"{out} already holds files, which the merged model would overwrite. Choose a new folder.")
-    policy, tokenizer = load_policy(model, adapter)
-    # An interrupt leaves nothing that the next call would refuse.
-    staged = out.with_name(f".{out.name}.tmp")
-    shutil.rmtree(staged, ignore_errors=True)
-    policy.merge_and_unload().save_pretrained(staged)
-    tokenizer.save_pretrained(staged)
-    for weights in staged.glob("*.safetensors"):  # they are written for their owner alone
-        shutil.copymode(staged / "config.json", weights)
-    runfolder.seal(staged)
-    shutil.rmtree(out, ignore_errors=True)
-    staged.rename(out)
+    with model_folder.replacing(Path(out), model) as new:
+        revision = _revision_trained_on(model, adapter)
+        policy, tokenizer = load_policy(model, adapter, revision)
+        model_folder.write_model(policy, model_folder.base_folder(model, revision), new)
+        model_folder.write_template(tokenizer.chat_template, new)
 
 
 def _revision_trained_on(model: str | Path, adapter: str | Path | None) -> str | None:
