@@ -47,7 +47,13 @@ def cache_tokens(size: ModelSize, flavor: Flavor) -> float:
 
 
 def check_fit(recipe: Recipe, prices: Mapping[str, float]) -> None:
-    """Refuse hardware that cannot run the recipe, and name the cheapest that can."""
+    """Refuse hardware that cannot run the recipe, and name the cheapest that can.
+
+    Each GPU of the trainer must hold its share of the float32 weights, the activations of the longest
+    row, and 2 GB of overhead. It also holds a whole bfloat16 copy of the weights, unless
+    `reshard_after_forward` is on. A replica may use 85% of its GPU's memory. That must hold the
+    bfloat16 weights, the cache of one full context, and 2 GB of overhead.
+    """
     size = size_for(recipe)
     if size and recipe.context > size.positions:
         raise InputError(f"context={recipe.context} is more than the {size.positions} positions of {recipe.model}.")
