@@ -90,6 +90,27 @@ def test_every_command_preset_and_key_is_documented():
     assert missing_from("docs/run-folder.md", keys_that(Is.FREE)) == []
 
 
+def test_each_key_has_its_own_row_with_its_default():
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE))
+    in_prose = {"trl", "use_dora", "modules_to_save", "data_parallel_size"}
+    assert Recipe.model_fields.keys() - rows.keys() == in_prose
+
+    numbers = {
+        key: field.default for key, field in Recipe.model_fields.items() if isinstance(field.default, int | float)
+    }
+    for key in numbers.keys() - in_prose - {"max_num_seqs"}:  # whose 0 means the engine's own
+        assert json.loads(rows[key].replace(",", "")) == numbers[key], key
+
+
+def test_troubleshooting_quotes_messages_that_the_code_has():
+    sources = [*ROOT.glob("lib/**/*.py"), *ROOT.glob("notebooks/lorakit/**/*.py")]
+    code = "\n".join(source.read_text() for source in sources)
+    symptoms = re.findall(r"^\| (`[^|]+) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    quotes = [quote for symptom in symptoms for quote in re.findall(r"`([^`]+)`", symptom)]
+    parts = [part.strip() for quote in quotes for part in re.split(r" S |: ", quote)]  # S stands for a number
+    assert len(parts) > 15 and [part for part in parts if part not in code] == []
+
+
 def test_every_stored_result_is_described():
     assert missing_from("data/README.md", [file.name for file in ROOT.glob("data/*/*.json")]) == []
 
