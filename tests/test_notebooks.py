@@ -19,7 +19,7 @@ from support import ROOT, TOY_ON_JOBS
 from support.commands import wait_for
 from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execute, papermill, write_notebook
 
-WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "04", "06", "08", "12")
+WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "03", "04", "06", "08", "12")
 HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
 SHORTER = {"10_fresh_rollouts": {"STEPS": 12}}  # where no claim needs the whole run
 LAST_RELEASE = "1c6caf0"
@@ -52,6 +52,11 @@ def test_the_quickstart_learns_with_the_settings_that_it_is_given(tmp_path):
     (adapter,) = tmp_path.glob("run/out/run-*/final-adapter")
     assert read_run(adapter.parent)["recipe"]["seed"] == 1
     assert (adapter.parent / "checkpoint-30").is_dir()
+
+
+@pytest.mark.slow
+def test_notebook_03_still_syncs_after_its_imports_have_run_again(tmp_path):
+    assert execute("03_adapter_sync", tmp_path / "run", twice=True, then=("", "again"))["held"] == 6
 
 
 @pytest.mark.slow

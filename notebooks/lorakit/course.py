@@ -17,7 +17,18 @@ from .errors import InputError, RunError
 from .exercises import case, check, verdict
 from .imports import whole_imports
 
-__all__ = ["ROOT", "case", "check", "claim", "new_folder", "out_folder", "progress", "require", "verdict"]
+__all__ = [
+    "ROOT",
+    "case",
+    "check",
+    "claim",
+    "new_folder",
+    "out_folder",
+    "progress",
+    "require",
+    "require_finished",
+    "verdict",
+]
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, whichever folder the notebook is run from
 INTERRUPTED = "You interrupted this cell. Run it again before the cells below it."
@@ -30,6 +41,11 @@ def require(holds: Any, otherwise: str) -> None:
     """Check what a reader has typed, and stop the cell with one sentence if it cannot be used."""
     if not holds:
         raise InputError(otherwise)
+
+
+def require_finished(name: str, cell: str) -> None:
+    """Stop with one sentence unless an earlier cell has run to its end, and so given the variable `name` a value."""
+    require(get_ipython().user_ns.get(name) is not None, f"Let {cell} finish first.")
 
 
 def out_folder(chosen: str | Path, default: str) -> Path:
