@@ -79,9 +79,7 @@ class Sync:
     async def close(self) -> None:
         if self.pause.active:
             await self.pause.resume()
-        if self.settings.private_names:  # nobody else could ever ask for them
-            await self.broadcast.retire(*self.broadcast.live)
-        await self.fleet.close()
+        await self.broadcast.close()
         await self._delivery.close()
         await self._session.close()
 

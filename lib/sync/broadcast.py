@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections.abc import Iterable
 
 from .delivery import Delivery
 from .fleet import Fleet
@@ -93,26 +94,31 @@ class Broadcast:
         return True
 
     async def retire(self, *names: str) -> None:
-        unloads = []
         for name in names:
-            model = self._drop(name).model
-            unloads += [self._fleet.spawn(self._unload_one(replica, model)) for replica in self._fleet.up]
-        if unloads:
-            await asyncio.wait(unloads, timeout=UNLOAD_WAIT_S)
+            self._drop(name)
+        await self._tidy(self._fleet.up)
+
+    async def close(self) -> None:
+        """Stop all work, so that no load comes later, and unload whatever nobody can ask for."""
+        await self._fleet.close()
+        if self._settings.private_names:
+            for name in list(self.live):
+                self._drop(name)
+        await self._tidy(self._fleet.info)  # one that is set aside may still answer
+        await self._fleet.close()
 
     async def reconcile(self, replica: Replica) -> None:
         """Compare what a replica lists with what it should hold, and mend the difference."""
         installer = self._installer(replica)
         # Taken first, because a list says nothing of a load that ended after it was asked for.
         believed = {v: v.copies[replica] for v in self.live.values() if replica in v.holders()}
-        listed = await replica.list_models()
+        await replica.list_models()
         for version, copy in believed.items():
             if version.copies.get(replica) is copy and not installer.owns(version.model):
                 self.lost(version, replica)
         self.catch_up(replica)
-        if not installer.turn.locked():
-            for model in filter(installer.owns, listed.keys() - self._live_models()):
-                self._fleet.spawn(self._unload_one(replica, model))
+        if self._leftovers(replica) and not installer.turn.locked():
+            self._fleet.spawn(self._unload_leftovers(replica))
         await installer.guard()
 
     def catch_up(self, replica: Replica) -> None:
@@ -187,9 +193,6 @@ class Broadcast:
             return Installer(replica, self.delivery)
         return PlainInstaller(replica, self.delivery, self._settings.poll_s)
 
-    def _live_models(self) -> set[str]:
-        return {version.model for version in self.live.values()}
-
     def _trainers(self) -> list[Version]:
         return [version for name, version in self.live.items() if not is_eval(name)]
 
@@ -238,13 +241,22 @@ class Broadcast:
         self._fleet.changed()
         return version
 
-    async def _unload_one(self, replica: Replica, model: str) -> None:
+    async def _tidy(self, replicas: Iterable[Replica]) -> None:
+        unloads = [self._fleet.spawn(self._unload_leftovers(replica)) for replica in replicas]
+        if unloads:
+            await asyncio.wait(unloads, timeout=UNLOAD_WAIT_S)
+
+    def _leftovers(self, replica: Replica) -> set[str]:
+        """What we loaded there and is no longer live, however it came to go."""
+        return self._installer(replica).ours() - {version.model for version in self.live.values()}
+
+    async def _unload_leftovers(self, replica: Replica) -> None:
         installer = self._installer(replica)
-        # After any failure, `reconcile` tries again for as long as the model is listed.
+        # After any failure, `reconcile` tries again.
         with self._fleet.surviving(), contextlib.suppress(Trouble):
             async with installer.turn:
                 await replica.list_models()
-                if installer.owns(model) and model not in self._live_models():
+                for model in self._leftovers(replica):
                     await installer.unload(model)
 
 

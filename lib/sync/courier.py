@@ -74,11 +74,13 @@ class Direct(Delivery):
         await self._courier(replica).sweep(set(self._parcels))
 
     async def close(self) -> None:
-        for replica in self._fleet.up:
-            with contextlib.suppress(Trouble):
-                await replica.list_models()
-                for _ in range(2):  # a file goes at the second sweep that finds it unused
-                    await self.sweep(replica)
+        await all_of(map(self._last_sweep, self._fleet.info))
+
+    async def _last_sweep(self, replica: Replica) -> None:
+        with contextlib.suppress(Trouble):
+            await replica.list_models()
+            for _ in range(2):  # a file goes at the second sweep that finds it unused
+                await self.sweep(replica)
 
 
 class Parcel:

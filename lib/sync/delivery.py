@@ -55,12 +55,13 @@ class SharedFolder(Delivery):
             copy.mkdir()
             for name in names:
                 await asyncio.to_thread(shutil.copyfile, source / name, copy / name)
+            self._copies[version] = copy
         except OSError as error:
-            shutil.rmtree(copy, ignore_errors=True)
             if error.errno not in (errno.EROFS, errno.EACCES):  # or no trainer here writes there
                 raise OSError(f"{source} cannot be copied to {copy}: {error}") from None
-        else:
-            self._copies[version] = copy
+        finally:
+            if version not in self._copies:  # it failed, or the load was cancelled
+                shutil.rmtree(copy, ignore_errors=True)
 
     async def carry(self, version: Version, replica: Replica) -> str:
         return str(self._copies.get(version, version.path))

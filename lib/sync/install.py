@@ -42,19 +42,27 @@ class Installer:
         self.replica, self._delivery = replica, delivery
         self.turn = asyncio.Lock()
         self._paths: dict[str, str] = Latest()  # the last that was sent for each model
+        self._unanswered: set[str] = set()  # such a load may end yet. vLLM's unload waits for it
 
     def owns(self, model: str) -> bool:
         """Whether the replica's last list had an adapter of ours under this name."""
         return model in self.replica.listed and model in self._paths
 
+    def ours(self) -> set[str]:
+        return {*filter(self.owns, self.replica.listed), *self._unanswered}
+
     async def load(self, version: Version) -> None:
         """One try. Raises Trouble if another may work, and LoadError if not."""
-        await self._send(version.model, await self._delivery.carry(version, self.replica))
+        path = await self._delivery.carry(version, self.replica)
+        self._unanswered.add(version.model)
+        await self._send(version.model, path)
+        self._unanswered.discard(version.model)
 
     async def unload(self, model: str) -> None:
         reply = await self.replica.call("POST", "/v1/unload_lora_adapter", {"lora_name": model})
         if reply.status != 200 and "cannot be found" not in reply.text:
             raise Trouble(f"unloading {model}: {reply}")
+        self._unanswered.discard(model)
 
     async def guard(self) -> None:
         """Called after each new list of the replica's models."""

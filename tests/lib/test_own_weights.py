@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import json
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -69,15 +71,49 @@ async def test_a_resume_on_fresh_replicas_whose_mount_shows_the_old_files(rig):
     assert await weights(rig, "v1") == {2}
 
 
-@both_transports
-async def test_a_proxy_that_stops_leaves_nothing_behind(rig, transport):
-    (replica,) = (await rig.start(1, transport=transport)).replicas
-    for name in ("v1", "v2", "v2", "v3"):
-        await rig.load(name)
-    await rig.unload("v1")
+async def stops_and_leaves_nothing(rig, trainers_folders):
     await rig.stop_proxy()
-    assert not replica.adapters and sorted(os.listdir(rig.bucket)) == ["v1", "v2", "v3"]
-    assert transport == "bucket" or not replica.on_disk()
+    assert sorted(os.listdir(rig.bucket)) == trainers_folders
+    for replica in rig.replicas:
+        assert not replica.adapters and not (replica.receives and replica.on_disk())
+
+
+@both_transports
+@pytest.mark.parametrize("last", ["a reload", "an unload", "an unload that fails", "a replica set aside"])
+async def test_a_proxy_that_stops_leaves_nothing_behind(rig, transport, last):
+    await rig.start(1, transport=transport, poll_s=3600)  # so no poll tidies up before the stop
+    for name in ("v1", "v2", "v2"):
+        await rig.load(name)
+    if last == "an unload that fails":
+        rig.gateways[0].faults = [Fault("status", "/v1/unload", times=1)]
+    if last.startswith("an unload"):
+        await rig.unload("v1")
+    if last == "a replica set aside":
+        rig.proxy.sync.watcher.set_aside(rig.proxy.fleet.replicas[0], "it was slow")
+    await stops_and_leaves_nothing(rig, ["v1", "v2"])
+
+
+async def test_a_load_that_the_replica_is_still_reading_is_unloaded_too(rig):
+    """vLLM lists an adapter only once it has read it, and makes an unload of that name wait until then."""
+    (replica,) = (await rig.start(1)).replicas
+    replica.read_s = 3600
+    load = asyncio.create_task(rig.load("v1"))
+    await eventually(lambda: replica.reading)
+    model = rig.proxy.sync.model("v1")
+    load.cancel()
+    await stops_and_leaves_nothing(rig, ["v1"])
+    assert [json.loads(body) for *_, body in replica.posts("/v1/unload")] == [{"lora_name": model}]
+
+
+async def test_a_copy_that_is_half_made_is_removed_too(rig, monkeypatch):
+    await rig.start(1)
+    stopped = threading.Event()
+    monkeypatch.setattr(shutil, "copyfile", lambda *_: stopped.wait(20))
+    load = asyncio.create_task(rig.load("v1"))
+    await eventually(lambda: list(rig.bucket.glob(".v1-*")))
+    load.cancel()
+    await stops_and_leaves_nothing(rig, ["v1"])
+    stopped.set()
 
 
 @pytest.mark.parametrize(("code", "status"), [(errno.ENOSPC, 400), (errno.EROFS, 200)])

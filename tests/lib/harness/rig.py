@@ -87,8 +87,9 @@ class Rig(contextlib.AsyncExitStack):
 
     async def kill_proxy(self):
         """As kill -9 would: what it loaded stays on the replicas, and its files on the disk."""
-        sync, self.proxy.sync.broadcast.retire = self.proxy.sync, mock.AsyncMock()
-        sync.pause.active, sync.broadcast.delivery.close = False, mock.AsyncMock()
+        sync = self.proxy.sync
+        sync.broadcast.retire = sync.broadcast.delivery.close = mock.AsyncMock()
+        sync.broadcast.close, sync.pause.active = sync.fleet.close, False
         await self.stop_proxy()
 
     def rival(self):
