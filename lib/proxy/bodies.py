@@ -7,48 +7,39 @@ import msgspec
 
 from ..sync.replica import Trouble
 
+ROLLOUT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
 Prompt = list[int] | str
+_OptionalText = str | None
+_Fields = dict[str, msgspec.Raw]  # Raw keeps each value's bytes, a 63-bit seed's included
 
 
 class BadRequest(Exception):
     """The body cannot be what the route expects."""
 
 
-class Rollout(msgspec.Struct, kw_only=True):
-    """What routing needs of a request. Each route has a subclass."""
+class Rollout:
+    """A request to one of ROLLOUT_ROUTES. It is scanned only once, since a prompt can be long."""
 
-    model: str | None = None
-    cache_salt: str | None = None
+    def __init__(self, route: str, body: bytes) -> None:
+        self._fields = decode(body, _Fields)
+        self.model: str | None = self._read("model", _OptionalText)
+        self.cache_salt: str | None = self._read("cache_salt", _OptionalText)
+        self.prompt: Prompt
+        if route == "/v1/completions":
+            self.prompt = _prompt(bytes(self._fields.get("prompt", b"null")))
+        elif route == "/v1/chat/completions":
+            # In the template's order, so that a next turn starts with the text of this one.
+            tools, messages = self._read("tools", Any), self._read("messages", list[dict])
+            parts = [tools, *messages] if tools else messages
+            self.prompt = "".join(msgspec.json.encode(p, order="sorted").decode() for p in parts)
+        else:
+            self.prompt = self._read("token_ids", list[int])
 
-    def beginning(self) -> Prompt:
-        raise NotImplementedError
+    def with_model(self, model: str) -> bytes:
+        return msgspec.json.encode(self._fields | {"model": model})
 
-
-class _Completion(Rollout):
-    prompt: msgspec.Raw
-
-    def beginning(self) -> Prompt:
-        return _prompt(bytes(self.prompt))
-
-
-class _Chat(Rollout):
-    messages: list[dict[str, Any]]
-    tools: Any = None
-
-    def beginning(self) -> Prompt:
-        # In the template's order, so that a next turn starts with the text of this one.
-        parts = [self.tools, *self.messages] if self.tools else self.messages
-        return b"".join(msgspec.json.encode(part, order="sorted") for part in parts).decode()
-
-
-class _Generate(Rollout):
-    token_ids: list[int]
-
-    def beginning(self) -> Prompt:
-        return self.token_ids
-
-
-ROLLOUT_ROUTES = {"/v1/completions": _Completion, "/v1/chat/completions": _Chat, "/inference/v1/generate": _Generate}
+    def _read(self, key: str, shape: Any) -> Any:
+        return decode(self._fields.get(key, b"null"), shape, f", in `{key}`")
 
 
 class Load(msgspec.Struct):
@@ -75,22 +66,22 @@ class _Reply(msgspec.Struct):
     usage: Usage | None = None
 
 
-def decode(body: bytes, shape: Any) -> Any:
+def decode(body: bytes, shape: Any, where: str = "") -> Any:
     try:
         return msgspec.json.decode(body, type=shape)
     except (ValueError, RecursionError) as error:
-        raise BadRequest(f"Invalid request body: {error}") from None
+        raise BadRequest(f"Invalid request body: {error}{where}") from None
 
 
 @functools.lru_cache(maxsize=4)  # a group's rollouts arrive together, with one prompt
 def _prompt(text: bytes) -> Prompt:
     try:
-        return decode(text, Prompt)
+        return decode(text, Prompt, ", in `prompt`")
     except BadRequest as single:
         try:  # a batch goes where its first prompt would
             return decode(text, Annotated[list[Prompt], msgspec.Meta(min_length=1)])[0]
         except BadRequest:
-            raise BadRequest(f"{single}, in `prompt`") from None
+            raise single from None
 
 
 def usage(reply: bytes) -> Usage:
@@ -106,6 +97,4 @@ def usage(reply: bytes) -> Usage:
 
 
 def with_model(body: bytes, model: str) -> bytes:
-    # Raw keeps every other value's bytes, a 63-bit seed's included.
-    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode(fields | {"model": model})
+    return msgspec.json.encode(msgspec.json.decode(body, type=_Fields) | {"model": model})

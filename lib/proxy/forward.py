@@ -45,8 +45,8 @@ class Forwarder:
         self.abandoned = Abandoned(sync, records)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        body = await request.read()
-        rollout = bodies.decode(body, bodies.ROLLOUT_ROUTES[request.path])
+        as_sent = await request.read()
+        rollout = bodies.Rollout(request.path, as_sent)
         is_eval = request.headers.get("X-Lorasync-Purpose") == "eval"
         failures: dict[Replica, str] = {}
         for attempt in range(1, len(self._fleet.replicas) + EXTRA_TRIES + 1):
@@ -67,6 +67,7 @@ class Forwarder:
                 row["asked_for"] = rollout.model
             if is_eval:
                 row["purpose"] = "eval"
+            body = rollout.with_model(target.version.model) if target.version else as_sent
             started = time.monotonic()
             try:
                 response = await self._send(request, body, replica, target, row)
@@ -103,7 +104,7 @@ class Forwarder:
         choices = trusted or untried or target.replicas
         load = {replica.index: len(replica.rollouts) for replica in choices}
         weights = target.version.id if target.version else target.model
-        return self._router.route(rollout.beginning(), load, namespace=(weights, rollout.cache_salt))
+        return self._router.route(rollout.prompt, load, namespace=(weights, rollout.cache_salt))
 
     def _nobody(self, model: str | None) -> web.Response:
         if self._fleet.up and not known(self._sync, model):
@@ -120,8 +121,6 @@ class Forwarder:
         query = request.rel_url.raw_query_string
         url = URL(replica.url + request.path + (f"?{query}" if query else ""), encoded=True)
         headers = {"X-Lorasync-Replica": str(replica.index)}
-        if target.version:
-            body = bodies.with_model(body, target.version.model)
         if "asked_for" in row:
             headers["X-Lorasync-Served-Model"] = URL.build(path=str(target.model)).raw_path
         stream, started = None, time.monotonic()

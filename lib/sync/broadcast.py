@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from .delivery import Delivery
-from .fleet import Fleet
+from .fleet import Event, Fleet
 from .install import Installer, LoadError, PlainInstaller
 from .pause import Pause
 from .policy_check import Inspector
@@ -30,7 +30,7 @@ class Broadcast:
     def __init__(self, fleet: Fleet, pause: Pause, delivery: Delivery, settings: Settings) -> None:
         self._fleet, self._pause, self._settings = fleet, pause, settings
         self.delivery = delivery
-        self.inspector = Inspector(fleet, pause, settings.retry_s) if settings.check_policy else None
+        self.inspector = Inspector(fleet, pause, settings) if settings.check_policy else None
         self._installer = functools.cache(self._new_installer)
         self.live: dict[str, Version] = {}  # oldest first
         self.unloaded: dict[str, None] = Latest()  # by the client, and not loaded since
@@ -50,39 +50,29 @@ class Broadcast:
             version.replaced = True
             self._drop(name)
         self.unloaded.pop(name, None)
-        behind = self._behind()
         self.live[name] = version
         for replica in self._fleet.replicas:
             replica.interrupt(name)  # these run on the name's old weights
             self.catch_up(replica)
-
-        until, timeout_s = self._fleet.until, self._settings.load_timeout_s
-        deadline = time.monotonic() + timeout_s
         try:
-            while await until(lambda: version.holders() or self._failure(version), deadline - time.monotonic()):
-                await until(lambda: self._settled(version, behind), self._settings.grace_s)
-                if version.holders() or self._failure(version):  # or its only holder has gone meanwhile
-                    break
+            await self._see_through(version, self._behind(version))
         except asyncio.CancelledError:
             await self._undo(version, "it was cancelled")
             raise
-        if failure := self._failure(version):
-            raise await self._undo(version, failure)
-        if not version.holders():
-            late = f"no replica loaded it in {timeout_s:g} s: {self.why_lacking(version)}"
-            raise await self._undo(version, late, permanent=False)
-        lacking = [replica.index for replica in self._fleet.replicas if replica not in version.holders()]
+        done = self._ready(version) + version.replicas_in(CopyState.BARRED)
+        lacking = [replica.index for replica in self._fleet.replicas if replica not in done]
         warning = f"{name} is live without {self.why_lacking(version)}" if lacking else ""
-        self._fleet.event("published", name=name, seconds=_since(version.started), lacking=lacking, warning=warning)
+        seconds = _since(version.started)
+        self._fleet.event("published", name=name, seconds=seconds, lacking=lacking, warning=warning)
         return version
 
     async def confirm(self) -> None:
-        """A paused replica cannot be checked, so a load's LoadError may come only after the resume."""
+        """After a pause, wait for the checks that it held up. Raises LoadError as `load` does."""
         if trainers := self._trainers():
             newest = trainers[-1]
-            await self._fleet.until(lambda: not newest.replicas_in(CopyState.CHECKING), self._settings.grace_s)
-            if newest.barred_everywhere:
-                raise await self._undo(newest, self.why_lacking(newest))
+            if newest.replicas_in(CopyState.CHECKING) or newest.barred_everywhere:
+                had_their_grace = set(newest.replicas_in(CopyState.LOADING))
+                await self._see_through(newest, self._behind(newest) | had_their_grace)
 
     async def unload(self, name: str) -> bool:
         """Returns whether the name was live."""
@@ -148,45 +138,47 @@ class Broadcast:
             copy = version.copies.get(replica) if version else None
             if not replica.up:
                 reasons.append(f"{replica}: {replica.why_down}")
-            elif not copy:
+            elif not version or not copy:
                 reasons.append(f"{replica}: it does not hold it yet")
-            elif copy.state not in (CopyState.SERVING, CopyState.CHECKING):
+            elif replica not in self._ready(version):
                 reasons.append(f"{replica}: {copy.error}")
         return "; ".join(reasons)
 
     async def _install(self, version: Version, replica: Replica, copy: Copy) -> None:
-        """A copy's task."""
-        name, started = version.name, time.monotonic()
-        while True:
+        """A copy's task. It repeats each step until that moves the copy to another state."""
+        steps = {CopyState.LOADING: self._try_load, CopyState.CHECKING: self._try_check}
+        while (state := copy.state) in steps:
             with self._fleet.surviving():
-                await self._try_load(version, replica, copy)
-            if copy.state != CopyState.LOADING:
-                break
-            await asyncio.sleep(self._settings.retry_s)
-        if copy.state == CopyState.REFUSED:
-            self._fleet.event("refused", name=name, warning=f"{name}: {copy.error}")
-            return
-        details = {"retried_for": copy.error} if copy.tries > 1 else {}
-        self._fleet.event("loaded", replica, name=name, tries=copy.tries, seconds=_since(started), **details)
-        if self.inspector:
-            with self._fleet.surviving():
-                await self.inspector.check(version, replica, copy)
-        if copy.state == CopyState.CHECKING:
-            copy.become(CopyState.SERVING)
-            self._fleet.event("serving", replica, name=name, gap=copy.probe and copy.probe.gap)
+                try:
+                    await steps[state](version, replica, copy)
+                except Trouble as trouble:
+                    copy.error = str(trouble)
+            if copy.state == state:
+                await asyncio.sleep(self._settings.retry_s)
 
     async def _try_load(self, version: Version, replica: Replica, copy: Copy) -> None:
-        installer = self._installer(replica)
+        name, installer = version.name, self._installer(replica)
         copy.tries += 1
         try:
             async with installer.turn, self._pause.if_required(replica):
                 await installer.load(version)
-        except Trouble as trouble:
-            copy.error = str(trouble)
         except LoadError as error:
             copy.become(CopyState.REFUSED, str(error))
-        else:
-            copy.become(CopyState.CHECKING)
+            self._fleet.event("refused", name=name, warning=f"{name}: {error}")
+            return
+        details: Event = {"tries": copy.tries, "seconds": _since(copy.started)}
+        if copy.tries > 1:
+            details["retried_for"] = copy.error
+        copy.become(CopyState.CHECKING, "it has not answered the policy check yet")
+        self._fleet.event("loaded", replica, name=name, **details)
+
+    async def _try_check(self, version: Version, replica: Replica, copy: Copy) -> None:
+        if self.inspector:
+            await self.inspector.check(version, replica, copy)
+        if copy.state != CopyState.BARRED:
+            copy.become(CopyState.SERVING)
+            gap = copy.probe.gap if copy.probe else None
+            self._fleet.event("serving", replica, name=version.name, gap=gap)
 
     def _new_installer(self, replica: Replica) -> Installer:
         if self._settings.private_names:
@@ -196,19 +188,41 @@ class Broadcast:
     def _trainers(self) -> list[Version]:
         return [version for name, version in self.live.items() if not is_eval(name)]
 
-    def _behind(self) -> set[Replica]:
+    def _behind(self, version: Version) -> set[Replica]:
         """Those still short of an earlier version. Waiting for them would slow every sync."""
-        copies = [pair for version in self._trainers() for pair in version.copies.items()]
-        return {replica for replica, copy in copies if not copy.loaded and copy.tries > 1}
+        behind = set()
+        for earlier in set(self._trainers()) - {version}:
+            behind.update(earlier.replicas_in(CopyState.CHECKING))
+            loading = earlier.replicas_in(CopyState.LOADING)
+            behind.update(replica for replica in loading if earlier.copies[replica].tries > 1)
+        return behind
 
-    def _settled(self, version: Version, behind: set[Replica]) -> bool:
-        """Whether the load has failed, or no copy is left that is worth waiting for."""
-        if self._failure(version):
-            return True
-        loading = version.replicas_in(CopyState.LOADING)
-        checking = version.replicas_in(CopyState.CHECKING)
-        # A paused replica cannot answer the policy check, so that is left until the resume.
-        return behind.issuperset(loading) and (self._pause.active or not checking)
+    def _ready(self, version: Version) -> list[Replica]:
+        """A paused replica cannot answer the policy check, so that is left to `confirm`."""
+        held_up = version.replicas_in(CopyState.CHECKING) if self._pause.active else []
+        return version.servers() + held_up
+
+    async def _see_through(self, version: Version, behind: set[Replica]) -> None:
+        """Wait for a first replica, and then for all that are not `behind`. Undoes a failure."""
+
+        def is_decided() -> bool:
+            return bool(self._ready(version) or self._failure(version))
+
+        def is_settled() -> bool:
+            pending = set(version.replicas_in(CopyState.LOADING, CopyState.CHECKING))
+            return bool(self._failure(version)) or pending <= behind.union(self._ready(version))
+
+        timeout_s = self._settings.load_timeout_s
+        deadline = time.monotonic() + timeout_s
+        while await self._fleet.until(is_decided, deadline - time.monotonic()):
+            await self._fleet.until(is_settled, self._settings.grace_s)
+            if is_decided():  # or its only replica has gone meanwhile
+                break
+        if failure := self._failure(version):
+            raise await self._undo(version, failure)
+        if not self._ready(version):
+            late = f"no replica came to serve it in {timeout_s:g} s: {self.why_lacking(version)}"
+            raise await self._undo(version, late, permanent=False)
 
     def _failure(self, version: Version) -> str | None:
         """Why the load can never succeed, if that is known."""

@@ -5,14 +5,14 @@ between the two is the adapter's effect there. Scoring a whole text with `prompt
 one request, but in a shared batch with LoRA enabled it kills vLLM 0.27.1's CPU engine.
 """
 
-import asyncio
 import secrets
-import time
 from collections.abc import Mapping, Sequence
 
+from .checks import Misconfigured
 from .fleet import Fleet, all_of
 from .pause import Pause
 from .replica import Replica, Trouble, object_with
+from .settings import Settings
 from .versions import Copy, CopyState, Probe, Version
 
 Scores = Sequence[Sequence[float]]  # each text's top log-probabilities for the next token
@@ -20,9 +20,9 @@ Scores = Sequence[Sequence[float]]  # each text's top log-probabilities for the 
 TEXTS = ("What is 478+365? 8+5=13, 7+6", "To solve the equation, we first", "The answer is")
 TOP_TOKENS = 5
 TRIES = 3
-TIMEOUT_S = 5.0
+PROMPTLY_S = 5.0  # for an idle replica's answer, and for a witness
 
-# A gap below this may be rounding that depends on the batch. The project's docs/benchmarks.md measures it.
+# A smaller gap may be the batch's rounding. The project's docs/benchmarks.md measures that.
 NOISE_FLOAT32 = 1e-4
 NOISE_16_BIT = 0.15
 IDENTICAL = 1e-5  # the same request in another batch differs by about 1e-6 in float32
@@ -36,39 +36,42 @@ _Scored = object_with("choices", tuple[_Choice])  # type: ignore[valid-type]
 class Inspector:
     """Probes each new copy, compares it with the version's others, and bars those that lie."""
 
-    def __init__(self, fleet: Fleet, pause: Pause, retry_s: float) -> None:
-        self._fleet, self._pause, self._retry_s = fleet, pause, retry_s
+    def __init__(self, fleet: Fleet, pause: Pause, settings: Settings) -> None:
+        self._fleet, self._pause = fleet, pause
+        # A probe queues behind the rollouts, and asking again would lose its place.
+        self._timeout_s = settings.load_timeout_s / 2
         self._caught: set[Replica] = set()  # barred, and no adapter has had an effect there since
 
     async def prepare(self, replica: Replica) -> None:
         """Note how the base model answers while the replica has no rollouts."""
         try:
             if not replica.rollouts:
-                replica.idle_base = await _scores(replica, replica.base_model)
+                replica.idle_base = await _scores(replica, replica.base_model, PROMPTLY_S)
         except Trouble as trouble:
-            if trouble.status != 400:  # one that gives no log-probabilities serves unchecked
-                raise
+            if trouble.status == 400:
+                cure = f"Give it --max-logprobs {TOP_TOKENS} or more, or turn the policy check off"
+                raise Misconfigured(f"refuses {trouble}. {cure}") from None
+            raise
 
     async def check(self, version: Version, replica: Replica, copy: Copy) -> None:
-        """May bar this copy, or another of the same version for which this one is the witness."""
+        """May bar this copy, or another for which it is the witness. Raises Trouble if unanswered."""
         await self._fleet.until(lambda: not (self._pause.active and replica.paused), None)
-        copy.probe = await self._probe(version, replica)
+        dtype = str(self._fleet.info[replica].get("model_config", "dtype"))
+        copy.probe = await probe(replica, version.model, dtype, self._timeout_s)
         self._fleet.changed()
-        if copy.probe is None:
-            if replica in self._caught:
-                self._bar(version, replica, "was caught before, and cannot be checked now")
-            return
         probes = _probes(version)
         for suspect, reason in judge(probes).items():
             if probes[suspect].gap == 0:
                 self._bar(version, suspect, reason)
             else:
-                self._fleet.event("warning", suspect, name=version.name, warning=f"with {version.name} {reason}")
+                warning = f"with {version.name} {reason}"
+                self._fleet.event("warning", suspect, name=version.name, warning=warning)
         if copy.probe.gap > 0:
             self._caught.discard(replica)
         elif copy.probe.inert and version.strength > MUST_SHOW:
             fact = "answers exactly as the base model, though the adapter is trained"
-            self._bar(version, replica, f"{fact}. Its tensors' names may not match the served model")
+            cause = "Its tensors' names may not match the served model"
+            self._bar(version, replica, f"{fact}. {cause}")
         else:
             await self._hear_the_others(version, replica)
 
@@ -78,26 +81,11 @@ class Inspector:
         def all_probed() -> bool:
             return _probes(version).keys() >= set(version.replicas_in(CopyState.CHECKING))
 
-        await self._fleet.until(all_probed, TIMEOUT_S)
+        await self._fleet.until(all_probed, PROMPTLY_S)
         # One caught before needs no new witness: barring it made the others busy, and slow.
         no_effect = {other for other, found in _probes(version).items() if found.gap == 0}
         if no_effect <= self._caught:
             self._bar(version, replica, "again answers exactly as the base model")
-
-    async def _probe(self, version: Version, replica: Replica) -> Probe | None:
-        dtype = str(self._fleet.info[replica].get("model_config", "dtype"))
-        deadline = time.monotonic() + TIMEOUT_S
-        while True:
-            try:
-                return await probe(replica, version.model, dtype)
-            except Trouble as trouble:
-                if replica.paused or replica.loading:  # another sync holds up the engine
-                    deadline = time.monotonic() + TIMEOUT_S
-                if trouble.status == 400 or time.monotonic() > deadline:
-                    warning = f"serves {version.name} unchecked: {trouble}"
-                    self._fleet.event("warning", replica, warning=warning)
-                    return None
-                await asyncio.sleep(self._retry_s)
 
     def _bar(self, version: Version, replica: Replica, reason: str) -> None:
         self._caught.add(replica)
@@ -113,15 +101,19 @@ def _probes(version: Version) -> dict[Replica, Probe]:
     return {replica: copy.probe for replica, copy in version.copies.items() if copy.probe}
 
 
-async def _scores(replica: Replica, model: str) -> Scores:
-    return await all_of(_score(replica, model, text) for text in TEXTS)
+async def _scores(replica: Replica, model: str, timeout_s: float) -> Scores:
+    return await all_of(_score(replica, model, text, timeout_s) for text in TEXTS)
 
 
-async def probe(replica: Replica, name: str, dtype: str) -> Probe:
+async def probe(replica: Replica, name: str, dtype: str, timeout_s: float) -> Probe:
     noise = NOISE_FLOAT32 if dtype.endswith("float32") else NOISE_16_BIT
-    apart = False
+    models, apart = (name, replica.base_model), False
     for _ in range(TRIES):
-        measured = await _probe_once(replica, name, noise, apart)
+        if apart:
+            adapted, base = [await _scores(replica, model, timeout_s) for model in models]
+        else:  # the two then tend to share a batch, and so its rounding
+            adapted, base = await all_of(_scores(replica, model, timeout_s) for model in models)
+        measured = _measure(replica, adapted, base, noise)
         apart = measured.doubtful and measured.gap > noise  # the base model got the adapter too
         may_be_rounding = 0 < measured.gap <= noise
         if not (apart or may_be_rounding):
@@ -129,12 +121,7 @@ async def probe(replica: Replica, name: str, dtype: str) -> Probe:
     return measured
 
 
-async def _probe_once(replica: Replica, name: str, noise: float, apart: bool) -> Probe:
-    models = (name, replica.base_model)
-    if apart:
-        adapted, base = [await _scores(replica, model) for model in models]
-    else:  # the two then tend to share a batch, and so its rounding
-        adapted, base = await all_of(_scores(replica, model) for model in models)
+def _measure(replica: Replica, adapted: Scores, base: Scores, noise: float) -> Probe:
     idle_base = replica.idle_base or base
     from_idle = gap(adapted, idle_base)
     from_either = min(from_idle, gap(adapted, base))
@@ -154,7 +141,7 @@ def gap(adapted: Scores, base: Scores) -> float:
     return sum(differences) / max(len(differences), 1)
 
 
-async def _score(replica: Replica, model: str, text: str) -> list[float]:
+async def _score(replica: Replica, model: str, text: str, timeout_s: float) -> list[float]:
     body = {
         "model": model,
         "prompt": text,
@@ -164,13 +151,16 @@ async def _score(replica: Replica, model: str, text: str) -> list[float]:
         "cache_salt": secrets.token_hex(8),  # a cache hit would round differently
         "return_tokens_as_token_ids": True,  # two tokens can have one spelling
     }
-    (choice,) = (await replica.json("POST", "/v1/completions", _Scored, body, TIMEOUT_S)).choices
-    return list(choice.logprobs.top_logprobs[0].values())
+    try:
+        scored = await replica.json("POST", "/v1/completions", _Scored, body, timeout_s)
+    except Trouble as trouble:
+        raise Trouble(f"the policy check's {trouble}", trouble.status) from trouble
+    return list(scored.choices[0].logprobs.top_logprobs[0].values())
 
 
 def judge(probes: Mapping[Replica, Probe]) -> dict[Replica, str]:
     """Each suspect, and why. One witness is enough, so two replicas need no majority."""
-    witnesses = [key for key, probe in probes.items() if probe.gap > probe.noise and not probe.doubtful]
+    witnesses = [key for key, own in probes.items() if own.gap > own.noise and not own.doubtful]
     if not witnesses:
         return {}  # an untrained adapter is the base model everywhere
     witness = max(witnesses, key=lambda key: probes[key].gap - probes[key].noise)

@@ -74,15 +74,12 @@ class Copy:
     """A version on one replica. Its state only moves forward; to start again, it is replaced."""
 
     state: CopyState = CopyState.LOADING
-    tries: int = 0
+    started: float = field(default_factory=time.monotonic)
+    tries: int = 0  # of the load
     error: str = "no answer yet"
     probe: Probe | None = None
     task: asyncio.Task[None] | None = None
     arrived: set[int] = field(default_factory=set)  # the pieces of a direct delivery
-
-    @property
-    def loaded(self) -> bool:
-        return self.state not in (CopyState.LOADING, CopyState.REFUSED)
 
     def become(self, state: CopyState, error: str = "") -> None:
         """The one place where `state` is written."""
@@ -118,12 +115,12 @@ class Version:
     def barred_everywhere(self) -> bool:
         return {copy.state for copy in self.copies.values()} == {CopyState.BARRED}
 
-    def replicas_in(self, state: CopyState) -> list[Replica]:
-        return [replica for replica, copy in self.copies.items() if copy.state == state]
+    def replicas_in(self, *states: CopyState) -> list[Replica]:
+        return [replica for replica, copy in self.copies.items() if copy.state in states]
 
     def holders(self) -> list[Replica]:
         """The replicas that acknowledged this load."""
-        return [replica for replica, copy in self.copies.items() if copy.loaded]
+        return self.replicas_in(CopyState.CHECKING, CopyState.SERVING, CopyState.BARRED)
 
     def servers(self) -> list[Replica]:
         """Where this version's rollouts may go."""

@@ -102,7 +102,6 @@ async def test_a_pause_that_begins_during_its_check_only_delays_the_check(rig, m
         return await real(*arguments)
 
     monkeypatch.setattr(policy_check, "probe", pause_first)
-    monkeypatch.setattr(policy_check, "TIMEOUT_S", 0.05)
     await rig.load(EVAL)
     await eventually(lambda: paused)
     await asyncio.sleep(0.2)

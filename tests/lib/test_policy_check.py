@@ -29,9 +29,9 @@ async def test_rounding_that_depends_on_the_batch_does_not_hide_it(rig, monkeypa
     await rig.start()
     scores, errors = policy_check._scores, iter(rounding)
 
-    async def in_another_batch(replica, model):
+    async def in_another_batch(replica, model, timeout_s):
         error = next(errors) if replica.index and model != "base" else 0
-        return [[value + error for value in row] for row in await scores(replica, model)]
+        return [[value + error for value in row] for row in await scores(replica, model, timeout_s)]
 
     monkeypatch.setattr(policy_check, "_scores", in_another_batch)
     rig.replicas[1].ignores_adapters = True
@@ -55,12 +55,16 @@ async def test_a_witness_that_comes_late_still_bars(rig):
     await eventually(lambda: rig.serving("v1") == {1})
 
 
-async def test_a_replica_that_was_caught_needs_no_new_witness_until_it_mends(rig):
+async def test_a_replica_that_was_caught_needs_no_new_witness_until_it_mends(rig, monkeypatch):
     await rig.start()
     rig.replicas[1].ignores_adapters = True
     await rig.load("v1")
-    rig.gateways[0].faults = [Fault("status", "/v1/completions", times=6, status=400)]
-    await rig.load("v2")
+    monkeypatch.setattr(policy_check, "PROMPTLY_S", 0.05)
+    rig.gateways[0].faults = [Fault("hang", "/v1/completions")]
+    load = asyncio.create_task(rig.load("v2"))
+    await eventually(lambda: len(rig.events("barred")) == 2)
+    rig.gateways[0].faults = []
+    await load
     assert await rig.servers_of("v2") == {0}
     rig.replicas[1].ignores_adapters = False
     await rig.load("v3")
@@ -86,13 +90,13 @@ async def test_a_witness_whose_adapter_leaks_in_a_shared_batch_is_asked_again(ri
     await rig.start()
     scores, witness = policy_check._scores, rig.replicas[0]
 
-    async def leaking_while_the_adapter_runs(replica, model):
+    async def leaking_while_the_adapter_runs(replica, model, timeout_s):
         if replica.index or model == "base":
-            return await scores(replica, model)
+            return await scores(replica, model, timeout_s)
         witness.leaks_into_base = 1.0
         await asyncio.sleep(0.2)
         witness.leaks_into_base = 0
-        return await scores(replica, model)
+        return await scores(replica, model, timeout_s)
 
     monkeypatch.setattr(policy_check, "_scores", leaking_while_the_adapter_runs)
     rig.replicas[1].ignores_adapters = True
@@ -138,21 +142,58 @@ async def test_a_small_effect_that_leaks_into_the_base_model_does_not_fail_a_loa
     assert not rig.events("barred")
 
 
-async def test_a_replica_that_was_caught_does_not_serve_unchecked(rig):
-    await rig.start()
-    rig.replicas[1].ignores_adapters = True
-    await rig.load("v1")
-    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=6, status=400)]
-    await rig.load("v2")
-    assert rig.serving("v2") == {0}
+@pytest.mark.parametrize("kind", ["hang", "status"])
+async def test_a_replica_gets_no_rollouts_until_it_has_answered_the_check(rig, kind):
+    await rig.start(grace_s=0.05)
+    rig.gateways[1].faults = [Fault(kind, "/v1/completions", status=400)]
+    assert (await rig.load("v1")).status == 200
+    await eventually(lambda: rig.proxy.broadcast.live["v1"].holders() == rig.proxy.fleet.replicas)
+    object.__setattr__(rig.proxy.sync.settings, "grace_s", 3600)  # the next sync does not wait for it again
+    assert (await rig.load("v2")).status == 200
+    assert rig.serving("v1") == rig.serving("v2") == {0}
+    assert [event["lacking"] for event in rig.events("published")] == [[1], [1]]
+    rig.gateways[1].faults = []
+    await eventually(lambda: rig.serving("v1") == rig.serving("v2") == {0, 1})
 
 
-async def test_a_check_that_cannot_run_does_not_stop_the_run(rig):
-    await rig.start()
-    rig.gateways[1].faults = [Fault("status", "/v1/completions", times=6, status=400)]
-    await rig.load("v1")
-    assert rig.serving("v1") == {0, 1}
-    assert "unchecked" in rig.events("warning")[0]["message"]
+async def sync_once(rig):
+    """As TRL does. Gives the first answer that is an error, or else the last."""
+    await rig.post("/pause?mode=keep")
+    answers = [await rig.load("v1", strength=1), await rig.post("/resume")]
+    return max(answers, key=lambda answer: answer.status)
+
+
+@pytest.mark.parametrize("sync", ["overlap", "pause"])
+@pytest.mark.parametrize("ignores_adapters", [False, True])
+async def test_a_slow_replica_is_waited_for_and_keeps_its_place_in_the_queue(rig, monkeypatch, sync, ignores_adapters):
+    (replica,) = (await rig.start(1, sync=sync, grace_s=0.01, load_timeout_s=300)).replicas
+    monkeypatch.setattr(policy_check, "PROMPTLY_S", 0.01)
+    replica.ignores_adapters, asked_before = ignores_adapters, len(replica.posts("/v1/completions"))
+    rig.gateways[0].faults = [Fault("hang", "/v1/completions", times=6)]
+    syncing = asyncio.create_task(sync_once(rig))
+    await eventually(lambda: rig.gateways[0].faults[0].times == 0)
+    assert not (await asyncio.wait([syncing], timeout=0.2))[0] and not rig.serving("v1")
+    rig.gateways[0].faults = []
+    assert (await syncing).status == (400 if ignores_adapters else 200)
+    assert len(replica.posts("/v1/completions")) == asked_before + 6
+    assert ignores_adapters or not [event for event in rig.proxy.records.events if "message" in event]
+
+
+@pytest.mark.parametrize("sync", ["overlap", "pause"])
+async def test_a_check_that_is_never_answered_fails_the_sync_with_that_cause(rig, sync):
+    await rig.start(1, sync=sync, load_timeout_s=1.5)
+    rig.gateways[0].faults = [Fault("hang", "/v1/completions")]
+    answer = await sync_once(rig)
+    assert answer.status == 504 and "policy check" in answer.text
+    assert not rig.events("serving") and (await rig.rollout("v1")).status == 404
+
+
+async def test_a_replica_that_cannot_be_checked_is_refused_with_the_cure(rig):
+    await rig.start([FakeReplica(max_logprobs=1)], wait=False)
+    answer = await rig.call("GET", "/health")
+    assert answer.status == 503 and "--max-logprobs 5" in answer.text
+    await rig.new_proxy(check_policy=False)
+    assert (await rig.load("v1")).status == (await rig.rollout("v1")).status == 200
 
 
 @pytest.mark.parametrize(

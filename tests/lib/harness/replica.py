@@ -209,6 +209,8 @@ class FakeReplica:
             return error(404, f"The model `{name}` does not exist.", "model")
         if body.get("max_tokens", 1) > 4096:
             return error(400, "This model's maximum context length is 4096 tokens.")
+        if (body.get("logprobs") or 0) > self.settings.get("max_logprobs", 20):
+            return error(400, "Requested sample logprobs is greater than max allowed.")
         if body.get("user") == "poison":
             return error(500, "This request breaks any replica.")
         effect = self.adapters[name][1] if name in self.adapters and not self.ignores_adapters else 0
