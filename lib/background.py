@@ -1,11 +1,12 @@
-"""Takes the sync off the trainer's clock, for TRL 1.14.2 and 1.20. Needs nothing else from this package.
+"""Takes the sync off the trainer's clock, for TRL 1.14.2 and 1.20. This file works alone.
 
     trainer = AsyncGRPOTrainer(...)
     publish_in_background(trainer)
 
-TRL keeps one version number, and this keeps two. The trainer's moves at every snapshot, exactly as it would with a
-pause, so TRL's own staleness rule drops the same ages in optimiser steps. The rollout worker's moves only once a
-version is served. A snapshot that is overtaken while it waits is never published, and leaves a gap in the names.
+TRL keeps one version number, and this keeps two. The trainer's moves at every snapshot, as it would
+with a pause, so TRL's staleness rule drops the same ages in optimiser steps. The rollout worker's
+moves only once a version is served. A snapshot that is overtaken while it waits is never published,
+and leaves a gap in the names.
 """
 
 import shutil
@@ -22,7 +23,7 @@ from transformers import TrainerCallback
 
 
 class PublishError(RuntimeError):
-    """A version could not be saved or loaded. Raised in the training loop, at the end of the next step."""
+    """A version could not be saved or loaded. Raised at the end of the next training step."""
 
 
 class Snapshot(NamedTuple):
@@ -30,20 +31,21 @@ class Snapshot(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
-def _gather(shard: Any, device: torch.device) -> torch.Tensor:
-    return shard.to(device).full_tensor()  # NCCL cannot gather a shard that was offloaded to the CPU
-
-
 def snapshot(model: Any, adapter: str, device: torch.device) -> dict[str, torch.Tensor]:
-    """A copy of the adapter, named as PEFT saves it. Every rank must call this, since shards are gathered."""
-    own = {name: value for name, value in model.state_dict().items() if "lora_" in name and f".{adapter}." in name}
-    whole = {name: _gather(value, device) if isinstance(value, DTensor) else value for name, value in own.items()}
+    """A copy of the adapter, named as PEFT saves it. Every rank must call it, to gather shards."""
+    whole = {}
+    for name, value in model.state_dict().items():
+        if "lora_" in name and f".{adapter}." in name:
+            # NCCL cannot gather a shard that was offloaded to the CPU.
+            whole[name] = value.to(device).full_tensor() if isinstance(value, DTensor) else value
     # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
     named = get_peft_model_state_dict(model, whole, adapter, save_embedding_layers=False)
     return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in named.items()}
 
 
 class BackgroundPublisher(TrainerCallback):
+    """The trainer's thread takes snapshots, and one other thread saves and loads the newest."""
+
     def __init__(self, trainer: Any, finish: bool) -> None:
         self._trainer, self._finish = trainer, finish
         self._trls_sync = trainer._sync_weight_lora
@@ -59,10 +61,11 @@ class BackgroundPublisher(TrainerCallback):
     def sync(self, started: float) -> tuple[float, float, float]:
         """Stands in for TRL's `_sync_weight_lora`, and returns the same three time marks."""
         trainer, main = self._trainer, self._trainer.accelerator.is_main_process
-        if self._config is None:  # no rollout can start before the first version, so TRL may as well wait for it
+        if self._config is None:  # no rollout can start before the first version, so wait for it
             marks = self._trls_sync(started)
             self.served = trainer.model_version
-            self._config = (self._folder(self.served) / "adapter_config.json").read_bytes() if main else b""
+            config_file = self._folder(self.served) / "adapter_config.json"
+            self._config = config_file.read_bytes() if main else b""
             oldest = self.served - trainer.args.max_staleness
             self._unloaded = range(oldest - 1, oldest)
             return marks
@@ -88,7 +91,8 @@ class BackgroundPublisher(TrainerCallback):
             self.wait(0)
             with self._changed:
                 figures, self._figures = self._figures, []
-            for name, value in [*figures, ("sync/versions_behind", self._trainer.model_version - self.served)]:
+            figures.append(("sync/versions_behind", self._trainer.model_version - self.served))
+            for name, value in figures:
                 self._trainer._metrics["train"][name].append(float(value))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -103,7 +107,7 @@ class BackgroundPublisher(TrainerCallback):
             self._next = newest
             if not self._busy:
                 self._busy = True
-                # A daemon: a load may wait for minutes, and must not keep a failed or finished trainer alive.
+                # A daemon: a load may wait for minutes, and must not keep an ended trainer alive.
                 threading.Thread(target=self._work, name="adapter-publisher", daemon=True).start()
 
     def _work(self) -> None:
@@ -150,14 +154,14 @@ class BackgroundPublisher(TrainerCallback):
 
 
 def publish_in_background(trainer: Any, *, finish: bool = True) -> BackgroundPublisher:
-    """Call on every rank, before `train`. With `finish`, training ends only once the last snapshot is served.
+    """Call on every rank, before `train`. With `finish`, training waits for the last snapshot.
 
-    Generation is not paused for a load, which needs vLLM 0.27.1 or later, or this kit's proxy before an older one.
+    No load pauses generation. That needs vLLM 0.27.1 or later, or our proxy before an older one.
     """
     if not getattr(trainer, "_lora_sync", False):
         raise ValueError(
-            "Background publishing needs TRL's adapter-only sync: an AsyncGRPOTrainer with a plain LoRA peft_config, "
-            "and a server with --enable-lora and no data parallelism."
+            "Background publishing needs TRL's adapter-only sync: an AsyncGRPOTrainer with a plain "
+            "LoRA peft_config, and a server with --enable-lora and no data parallelism."
         )
     publisher = BackgroundPublisher(trainer, finish)
     trainer._sync_weight_lora = publisher.sync

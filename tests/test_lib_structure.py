@@ -45,4 +45,4 @@ def test_no_module_uses_anothers_private_name():
             if isinstance(node, ast.ImportFrom):
                 assert not [alias.name for alias in node.names if alias.name.startswith("_")], file
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_secrets"), (file, node.attr)
+                assert ast.unparse(node.value) == "self" or node.attr == "_replace", (file, node.attr)

@@ -15,7 +15,7 @@ SAME_AGE = 0.2  # as a share of the age
 
 
 class _Cuts(NamedTuple):
-    """Rollouts that were lost at one age. Each began after the last was lost, so no one crash did it."""
+    """Rollouts that were lost at one age. Each began after the last, so no one crash did it."""
 
     age_s: float
     times: int

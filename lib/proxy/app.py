@@ -95,8 +95,9 @@ class Proxy:
         self.records.add("sync", event)
         if event["event"] == "up":
             self.rollout_watcher.watch(self.fleet.replicas[event["replica"]])
-            sizes = [info.get("cache_config", "block_size") or 16 for info in self.fleet.info.values()]
-            self.router.replicas, self.router.block_size = len(self.fleet.replicas), min(sizes)
+            sizes = [info.get("cache_config", "block_size") for info in self.fleet.info.values()]
+            self.router.block_size = min(size or 16 for size in sizes)
+            self.router.replicas = len(self.fleet.replicas)
             self.router.forget(event["replica"])  # its cache may be gone
 
     async def _flush(self) -> None:

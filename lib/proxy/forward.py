@@ -11,6 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 from ..sync import Sync
+from ..sync.fleet import since
 from ..sync.replica import TRANSPORT_ERRORS, Replica, Standing, Trouble, describe
 from ..sync.versions import Version
 from . import bodies
@@ -30,10 +31,6 @@ def error_reply(status: int, message: str) -> web.Response:
         kind = "NotFoundError"
     error = {"message": message, "type": kind, "param": None, "code": status}
     return web.json_response({"error": error}, status=status)
-
-
-class _TakenBack(Trouble):
-    """The proxy itself ended the try."""
 
 
 class Forwarder:
@@ -76,9 +73,9 @@ class Forwarder:
                     self._fleet.warn_once(f"A rollout could not be sent: {trouble}")
                     return error_reply(503, f"The proxy could not send the rollout: {trouble}")
                 failures[replica] = str(trouble)
-                self._note_failure(replica, trouble, time.monotonic() - started)
+                self._note_failure(replica, trouble, since(started))
             else:
-                row.update(tries=attempt, status=response.status, seconds=round(time.monotonic() - started, 4))
+                row.update(tries=attempt, status=response.status, seconds=since(started))
                 self.abandoned.note_answer(replica, row["seconds"])
                 self._record(row)
                 return response
@@ -140,8 +137,8 @@ class Forwarder:
                     content = await reply.read()
         except TRANSPORT_ERRORS as error:
             if stream is None or not stream.prepared:
-                raise (_TakenBack if deadline.expired() else Trouble)(describe(error)) from error
-            self.abandoned.add(replica, time.monotonic() - started, by_proxy=deadline.expired())
+                raise Trouble(describe(error)) from error
+            self.abandoned.add(replica, since(started), by_proxy=deadline.expired())
             if request.transport:  # too late to retry, and a clean end would look whole
                 request.transport.close()
             return stream
@@ -172,7 +169,7 @@ class Forwarder:
     def _note_failure(self, replica: Replica, trouble: Trouble, age_s: float) -> None:
         self._records.counts["retried", replica.index] += 1
         replica.note_failure()
-        taken_back = isinstance(trouble, _TakenBack)
+        taken_back = isinstance(trouble.__cause__, TimeoutError)  # only the proxy sets a deadline
         connected = not isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
         aborted = trouble.status == 200
         if taken_back or aborted:

@@ -36,8 +36,9 @@ def merge(pages: Mapping[int, str], counts: Mapping[tuple[str, int], int]) -> by
     for replica, page in pages.items():
         for family in _parse(page):
             empty = Metric(family.name, family.documentation, family.type)
-            samples = merged.setdefault(family.name, empty).samples
-            samples += [s._replace(labels=s.labels | {"replica": str(replica)}) for s in family.samples]
+            target = merged.setdefault(family.name, empty)
+            for sample in family.samples:
+                target.add_sample(sample.name, sample.labels | {"replica": str(replica)}, sample.value)
     for (what, replica), count in counts.items():
         name = f"lorasync:{what}"
         target = merged.setdefault(name, Metric(name, f"The proxy's count of: {what}", "counter"))

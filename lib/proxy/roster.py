@@ -20,7 +20,7 @@ class Roster:
             if not url or url.startswith("#") or url in known:
                 continue
             try:
-                # The line is not quoted, because it may be a token that was pasted in the wrong file.
+                # The line is not quoted, because it may be a token pasted in the wrong file.
                 if not url.startswith(("http://", "https://")) or len(url.split()) > 1:
                     raise ValueError("It must be one URL, such as http://127.0.0.1:8001.")
                 check_urls([url])

@@ -101,14 +101,14 @@ class Routes:
     async def _from_any_replica(self, request: web.Request) -> web.Response:
         for replica in self._up() * 2:
             try:
-                text = await replica.ok("GET", request.path)
+                text = await replica.ask("GET", request.path)
                 return web.Response(text=text, content_type="application/json")
             except Trouble as trouble:
                 failure = Trouble(f"{replica}: {trouble}")
         raise failure
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        asked = {replica.index: replica.ok("GET", "/metrics", timeout=2) for replica in self.fleet.up}
+        asked = {replica.index: replica.ask("GET", "/metrics", timeout=2) for replica in self.fleet.up}
         replies = await asyncio.gather(*asked.values(), return_exceptions=True)
         pages = {i: page for i, page in zip(asked, replies, strict=True) if isinstance(page, str)}
         merged = metrics.merge(pages, self.records.counts)
@@ -136,8 +136,7 @@ class Routes:
         if self.watcher.startup_errors:
             raise Trouble("; ".join(self.watcher.startup_errors.values()))
         if not self.fleet.up:
-            reasons = [f"{replica}: {replica.why_down}" for replica in self.fleet.replicas]
-            raise Trouble("No replica is up. " + "; ".join(reasons))
+            raise Trouble(f"No replica is up. {self.broadcast.why_lacking(None)}")
         return self.fleet.up
 
     def _spokesman(self) -> Replica:

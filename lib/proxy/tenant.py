@@ -22,7 +22,7 @@ class Tenant:
         self._loaded_at = 0.0
 
     async def admit(self, path: str) -> None:
-        """Another script's load waits until ours has ended, or raises LoadError if ours is heard."""
+        """Another script's load waits for ours to end, or raises LoadError if ours is heard."""
         folder, arrived = Path(path).parent, time.monotonic()
         if folder.name != TRLS_FOLDER:
             return
@@ -32,10 +32,12 @@ class Tenant:
                 self._sync.fleet.event("refused", warning=f"{message}: {path} is not loaded.")
                 raise LoadError(f"{message}. They can share the replicas.", permanent=True)
             await asyncio.sleep(0.1)
-        earlier, self._folder, self._loaded_at = self._folder, folder, time.monotonic()
-        if earlier != folder:
+        earlier = self._folder
+        self._folder, self._loaded_at = folder, time.monotonic()
+        if earlier not in (None, folder):
             live = self._sync.broadcast.live.values()
-            await self._sync.broadcast.retire(*(v.name for v in live if Path(v.path).parent == earlier))
+            theirs = [version.name for version in live if Path(version.path).parent == earlier]
+            await self._sync.broadcast.retire(*theirs)
 
     def _heard_at(self) -> float:
         replicas = self._sync.fleet.replicas

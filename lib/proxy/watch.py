@@ -19,7 +19,7 @@ FAILURES_BEFORE_A_TEST = 3
 
 @dataclass
 class Progress:
-    """One replica's signs of life, and how long there has been none. Only `RolloutWatcher` writes it."""
+    """A replica's signs of life, and how long it has shown none. `RolloutWatcher` writes it."""
 
     tokens: float | None = None  # None until its metrics page has given a count
     visible: bool = True  # whether that page answered last time
@@ -50,7 +50,7 @@ class RolloutWatcher:
             progress.tokens = None
             return
         try:
-            figures = metrics.watched(await replica.ok("GET", "/metrics"))
+            figures = metrics.watched(await replica.ask("GET", "/metrics"))
         except Trouble as trouble:
             progress.visible = False
             if trouble.ours:
@@ -82,7 +82,7 @@ class RolloutWatcher:
             progress.quiet_s += self._poll_s
         if progress.last_healthy != replica.healthy_at:
             progress.last_healthy, progress.unheard_s = replica.healthy_at, 0.0
-        if replica.standing is not Standing.UP:  # it fell silent, though a load or a pause hid that at first
+        if replica.standing is not Standing.UP:  # a load or a pause may have hidden its silence
             progress.quiet_s = max(progress.quiet_s, progress.unheard_s)
         progress.unheard_s += self._poll_s
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from .delivery import Delivery
-from .fleet import Event, Fleet
+from .fleet import Event, Fleet, since
 from .install import Installer, LoadError, PlainInstaller
 from .pause import Pause
 from .policy_check import Inspector
@@ -62,7 +62,7 @@ class Broadcast:
         done = self._ready(version) + version.replicas_in(CopyState.BARRED)
         lacking = [replica.index for replica in self._fleet.replicas if replica not in done]
         warning = f"{name} is live without {self.why_lacking(version)}" if lacking else ""
-        seconds = _since(version.started)
+        seconds = since(version.started)
         self._fleet.event("published", name=name, seconds=seconds, lacking=lacking, warning=warning)
         return version
 
@@ -121,7 +121,7 @@ class Broadcast:
     def lost(self, version: Version, replica: Replica) -> None:
         """The replica turns out not to hold a version that it acknowledged, as after a restart."""
         if replica in version.holders():
-            version.copies.pop(replica).stop()
+            version.copies.pop(replica).task.cancel()
             self._fleet.event("lost", replica, name=version.name)
 
     def suspend(self, replica: Replica) -> None:
@@ -129,7 +129,7 @@ class Broadcast:
         for version in self.live.values():
             copy = version.copies.get(replica)
             if copy and copy.state not in (CopyState.SERVING, CopyState.BARRED):
-                version.copies.pop(replica).stop()
+                version.copies.pop(replica).task.cancel()
 
     def why_lacking(self, version: Version | None) -> str:
         """The reason of each replica that does not serve this version."""
@@ -166,7 +166,7 @@ class Broadcast:
             copy.become(CopyState.REFUSED, str(error))
             self._fleet.event("refused", name=name, warning=f"{name}: {error}")
             return
-        details: Event = {"tries": copy.tries, "seconds": _since(copy.started)}
+        details: Event = {"tries": copy.tries, "seconds": since(copy.started)}
         if copy.tries > 1:
             details["retried_for"] = copy.error
         copy.become(CopyState.CHECKING, "it has not answered the policy check yet")
@@ -229,7 +229,8 @@ class Broadcast:
         replicas = self._fleet.replicas
         if self.live.get(version.name) is not version:
             return "it was unloaded or loaded again meanwhile"
-        if version.barred_everywhere or (replicas and all(replica.unusable for replica in replicas)):
+        all_unusable = replicas and all(replica.unusable for replica in replicas)
+        if version.barred_everywhere or all_unusable:
             return self.why_lacking(version)
         if refusers := version.replicas_in(CopyState.REFUSED):
             return version.copies[refusers[0]].error
@@ -243,13 +244,13 @@ class Broadcast:
             await self.retire(name)
             if version.replaced:
                 message += f". What {name} held before was unloaded for this, and must be loaded again"
-        self._fleet.event("failed", name=name, seconds=_since(version.started), warning=message)
+        self._fleet.event("failed", name=name, seconds=since(version.started), warning=message)
         return LoadError(message, permanent)
 
     def _drop(self, name: str) -> Version:
         version = self.live.pop(name)
         for copy in version.copies.values():
-            copy.stop()
+            copy.task.cancel()
         version.copies.clear()
         self.delivery.release(version)
         self._fleet.changed()
@@ -272,7 +273,3 @@ class Broadcast:
                 await replica.list_models()
                 for model in self._leftovers(replica):
                     await installer.unload(model)
-
-
-def _since(started: float) -> float:
-    return round(time.monotonic() - started, 4)

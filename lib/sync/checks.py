@@ -14,7 +14,6 @@ from .versions import lora_rank_limit, slots_needed
 
 OVERLAP_NEEDS = (0, 27, 1)  # earlier, a load could swap adapters under running requests
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_FLAGS = {"max_loras": "--max-loras", "max_lora_rank": "--max-lora-rank"}
 
 
 class Misconfigured(Exception):
@@ -72,24 +71,18 @@ async def read_info(replica: Replica) -> Info:
     await replica.list_models()
     shape = object_with("vllm_config", dict[str, Any])
     try:
-        config = (await replica.json("GET", "/server_info?config_format=json", shape, timeout=30)).vllm_config
+        served = await replica.ask("GET", "/server_info?config_format=json", shape, timeout=30)
     except Trouble as trouble:
         if trouble.status == 404 and (await replica.call("GET", "/server_info")).no_such_route:
             raise Misconfigured("was started without VLLM_SERVER_DEV_MODE=1") from None
         raise
+    config = served.vllm_config
     (config.get("model_config") or {}).pop("hf_token", None)
-    version = (await replica.json("GET", "/version", object_with("version", str))).version
+    version = (await replica.ask("GET", "/version", object_with("version", str))).version
     return Info(version, replica.base_model, config)
 
 
-def check(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> list[str]:
-    """Raises Misconfigured with everything that is wrong, or returns warnings."""
-    if errors := list(_errors(info, expected, others)):
-        raise Misconfigured("; ".join(errors))
-    return list(_warnings(info, expected, others))
-
-
-def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
+def errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
     if expected.model is None:
         for replica, other in others.items():
             if other.model != info.model:
@@ -107,21 +100,17 @@ def _errors(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> I
     if not info.config.get("lora_config"):
         yield "was started without --enable-lora"
         return
-    for key, need in _lora_needs(expected).items():
+    slots = 0 if expected.max_staleness is None else slots_needed(expected.max_staleness)
+    rank = lora_rank_limit(expected.rank) if expected.rank else 0
+    for key, need in {"max_loras": slots, "max_lora_rank": rank}.items():
         have = info.get("lora_config", key)
         if not isinstance(have, int):
             raise Trouble(f"GET /server_info: {key} is {have}, and not a number")
-        if need and have < need:
-            yield f"has {_FLAGS[key]} {have}, and the trainer needs {need}"
+        if have < need:
+            yield f"has --{key.replace('_', '-')} {have}, and the trainer needs {need}"
 
 
-def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) -> Iterator[str]:
-    for key, need in _lora_needs(expected).items():
-        have = info.get("lora_config", key)
-        for replica, other in others.items():
-            theirs = other.get("lora_config", key)
-            if not need and theirs != have:
-                yield f"has {_FLAGS[key]} {have}, but {replica} has {theirs}; TRL is told the lower"
+def warnings(info: Info, others: Mapping[Replica, Info]) -> Iterator[str]:
     seed = info.get("model_config", "seed")
     twins = [str(r) for r, other in others.items() if other.get("model_config", "seed") == seed]
     if twins:
@@ -129,11 +118,7 @@ def _warnings(info: Info, expected: Expected, others: Mapping[Replica, Info]) ->
     slots, kept = info.get("lora_config", "max_loras"), info.get("lora_config", "max_cpu_loras")
     if kept is not None and kept <= slots:
         cure = f"Start it with --max-cpu-loras {4 * slots}"
-        yield f"keeps only {slots} adapters in memory, and dies if it must read one again that TRL has deleted. {cure}"
+        danger = "dies if it must read one again that TRL has deleted"
+        yield f"keeps only {slots} adapters in memory, and {danger}. {cure}"
     if not info.can_overlap:
         yield f"runs vLLM {info.version}; before 0.27.1, overlap falls back to pause"
-
-
-def _lora_needs(expected: Expected) -> dict[str, int | None]:
-    slots = None if expected.max_staleness is None else slots_needed(expected.max_staleness)
-    return {"max_loras": slots, "max_lora_rank": expected.rank and lora_rank_limit(expected.rank)}

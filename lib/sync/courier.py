@@ -38,8 +38,6 @@ class _Answer(msgspec.Struct):
 
 def secret_for(transport: str) -> str | None:
     """The receivers' secret, from the environment. The bucket needs none."""
-    if transport not in ("bucket", "direct"):
-        raise ValueError(f"transport must be bucket or direct, not {transport!r}.")
     if transport == "bucket":
         return None
     secret = os.environ.get(SECRET_ENV, "").strip()
@@ -84,23 +82,21 @@ class Direct(Delivery):
 
 
 class Parcel:
-    """A copy of the weights and then the configuration, in a file without a name. Making one blocks.
+    """A copy of the weights and then the configuration, in a nameless file. Making one blocks.
 
-    A replica may need a version long after its load, by when the folder may be gone or hold other weights.
+    A replica may need a version long after its load, when the folder is gone or has other weights.
     """
 
     def __init__(self, version_id: str, folder: str) -> None:
         self.id = version_id  # never used again, so a late request cannot touch another version
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk would refuse again
+        # Closing the raw file skips a flush, which a full disk would refuse again.
+        self.close = weakref.finalize(self, self._file.raw.close)
         self._digest = hashlib.sha256()
         self.weights_bytes = self._append(Path(folder, WEIGHTS))
         self.size = self._append(Path(folder, CONFIG))
         self.sha256 = self._digest.hexdigest()
-
-    @property
-    def offsets(self) -> range:
-        return range(0, self.size, PIECE_BYTES)
+        self.offsets = range(0, self.size, PIECE_BYTES)
 
     def piece(self, offset: int) -> bytes:
         self._file.seek(offset)
@@ -122,17 +118,19 @@ class Parcel:
 
 
 class Courier:
-    """The client of one receiver. Call `deliver` for one parcel at a time, and `sweep` now and then."""
+    """The client of one receiver. `deliver` one parcel at a time, and `sweep` now and then."""
 
     def __init__(self, replica: Replica, secret: str, fleet: Sized) -> None:
-        self._replica, self._secret, self._fleet = replica, secret, fleet
+        self._replica, self._fleet = replica, fleet
+        self._headers = {SECRET_HEADER: secret, "Content-Type": "application/octet-stream"}
+        replica.secrets.append(secret)
         self._held: dict[str, str] = {}  # our IDs on its disk, each with its version's name
         self._strangers: dict[str, float] = {}  # the other IDs, and when each was last in use
-        self._leaving: dict[str, set[asyncio.Timeout]] = {}  # those that are out of use, and their last rollouts
+        self._leaving: dict[str, set[asyncio.Timeout]] = {}  # out of use, with their last rollouts
 
     async def check(self) -> None:
         """Raises Misconfigured unless the replica has a receiver that accepts our secret."""
-        reply = await self._call("DELETE", ROUTE)  # of nothing. A gateway that blocks it would let the disk fill
+        reply = await self._delete([])  # a gateway that blocks DELETE would let the disk fill
         if reply.no_such_route:
             needs = f"a copy of {RECEIVER_FILE} on its PYTHONPATH and {SECRET_ENV} set"
             raise Misconfigured(f"has no receiver. Start it with --middleware {MIDDLEWARE}, with {needs}")
@@ -141,7 +139,7 @@ class Courier:
         self._note_held(reply)
 
     async def deliver(self, parcel: Parcel, name: str, arrived: set[int]) -> str:
-        """One try, which sends the pieces that have not `arrived` and adds to those. Returns the path to load."""
+        """One try at the pieces that have not `arrived`, which it adds to. Returns the path."""
         self._held[parcel.id] = name
         missing = (offset for offset in parcel.offsets[1:] if offset not in arrived)
 
@@ -163,8 +161,9 @@ class Courier:
     async def sweep(self, live: set[str]) -> None:
         """Remove what vLLM can no longer want, given the live parcels' IDs.
 
-        vLLM dies if a running request needs an evicted adapter whose files are gone. So files outlast their name's
-        unload and the rollouts that were open then, and stay for one more sweep, in which an abort can take effect.
+        vLLM dies if a running request needs an evicted adapter whose files are gone. So files
+        outlast their name's unload and the rollouts that were open then. They stay for one more
+        sweep, in which an abort can take effect.
         """
         listed = {Path(root).name for root in self._replica.adapters.values()}
         rollouts, now = self._replica.rollouts, time.monotonic()
@@ -180,7 +179,7 @@ class Courier:
             else:
                 unwanted.append(adapter)
         if batch := unwanted[:REMOVALS_AT_ONCE]:
-            reply = await self._call("DELETE", f"{ROUTE}?{urlencode({'id': batch}, doseq=True)}")
+            reply = await self._delete(batch)
             for adapter in set(batch) - self._note_held(reply):
                 self._held.pop(adapter, None)
                 self._leaving.pop(adapter, None)
@@ -196,12 +195,12 @@ class Courier:
         query = urlencode({"size": parcel.size, "offset": offset, **proof})
         sharing_the_link = min(parcel.size * len(self._fleet), PIECES_IN_FLIGHT * PIECE_BYTES)
         timeout = CALL_TIMEOUT_S + sharing_the_link / SLOWEST_LINK
-        reply = await self._call("PUT", f"{ROUTE}/{parcel.id}?{query}", parcel.piece(offset), timeout)
+        path = f"{ROUTE}/{parcel.id}?{query}"
+        reply = await self._replica.call("PUT", path, parcel.piece(offset), timeout, self._headers)
         if reply.status == 413 and reply.error:
             raise LoadError(f"{self._replica} refused it: {reply}", permanent=True)
         return reply
 
-    async def _call(self, method: str, path: str, piece: bytes | None = None, timeout: float = CALL_TIMEOUT_S) -> Reply:
-        headers = {SECRET_HEADER: self._secret, "Content-Type": "application/octet-stream"}
-        reply = await self._replica.call(method, path, piece, timeout, headers)
-        return reply.hiding(self._secret)
+    async def _delete(self, ids: list[str]) -> Reply:
+        query = urlencode({"id": ids}, doseq=True)
+        return await self._replica.call("DELETE", f"{ROUTE}?{query}", headers=self._headers)

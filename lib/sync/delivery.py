@@ -67,7 +67,7 @@ class SharedFolder(Delivery):
         return str(self._copies.get(version, version.path))
 
     def release(self, version: Version) -> None:
-        """vLLM may read a version again, so its copy stays until the next one in its folder goes."""
+        """vLLM may read a version again, so its copy stays until its folder's next one goes."""
         if copy := self._copies.pop(version, None):
             if earlier := self._last_released.get(copy.parent):
                 shutil.rmtree(earlier, ignore_errors=True)

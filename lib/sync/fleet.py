@@ -101,6 +101,10 @@ class Fleet:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
+def since(started: float) -> float:
+    return round(time.monotonic() - started, 4)
+
+
 async def all_of(works: Iterable[Awaitable[Any]]) -> list[Any]:
     """A plain `asyncio.gather` forgets a cancellation if one of the works fails just then."""
     results = await asyncio.gather(*works, return_exceptions=True)

@@ -146,10 +146,10 @@ class PlainInstaller(Installer):
         self._cached.add(name)
 
     async def _reset_cache(self) -> None:
-        # Ask gently first, so that rollouts on the old weights can end. They would refill the cache.
+        # Ask gently first, so that rollouts on the old weights end. They would refill the cache.
         for force in ("false", "false", "false", "true"):
             path = f"/reset_prefix_cache?reset_running_requests={force}"
-            if (await self.replica.json("POST", path, object_with("success", bool))).success:
+            if (await self.replica.ask("POST", path, object_with("success", bool))).success:
                 return
             await asyncio.sleep(0.2)
         raise Trouble("its prefix cache would not reset")

@@ -42,19 +42,19 @@ class Pause:
         if was_active:
             # A failure here is mended at that replica's next health check.
             ready = [replica for replica in self._fleet.up if not self._needed_for_a_load(replica)]
-            resumes = [replica.ok("POST", "/resume") for replica in ready]
+            resumes = [replica.ask("POST", "/resume") for replica in ready]
             await asyncio.gather(*resumes, return_exceptions=True)
         self._fleet.event("resume")
 
     async def release(self, replica: Replica) -> None:
         """Resume a replica that missed a resume, or that an earlier proxy left paused."""
-        state = await replica.json("GET", "/is_paused", object_with("is_paused", bool))
+        state = await replica.ask("GET", "/is_paused", object_with("is_paused", bool))
         should_be_paused = replica.paused or (self.active and replica.up)
         if state.is_paused and not should_be_paused and not self._needed_for_a_load(replica):
-            await replica.ok("POST", "/resume")
+            await replica.ask("POST", "/resume")
 
     def let_go(self, replica: Replica) -> None:
-        """A replica that is set aside takes no part in the pause, so `release` resumes it when it returns."""
+        """One that is set aside leaves the pause, so `release` resumes it when it returns."""
         replica.paused = False
 
     @contextlib.contextmanager
@@ -76,20 +76,20 @@ class Pause:
             return
         replica.paused = True
         try:
-            await replica.ok("POST", "/pause?mode=keep&clear_cache=false")
+            await replica.ask("POST", "/pause?mode=keep&clear_cache=false")
             yield
         finally:
             if not self.active:
                 replica.paused = False
                 with contextlib.suppress(Trouble):
-                    await replica.ok("POST", "/resume")
+                    await replica.ask("POST", "/resume")
 
     def _needed_for_a_load(self, replica: Replica) -> bool:
         return replica.loading and not self._fleet.info[replica].can_overlap
 
     async def _pause_one(self, replica: Replica, query: str) -> None:
         try:
-            await replica.ok("POST", f"/pause?{query}" if query else "/pause")
+            await replica.ask("POST", f"/pause?{query}" if query else "/pause")
             replica.paused = self.active and replica.up  # it may have been set aside meanwhile
         except Trouble as trouble:  # versioned names keep a load correct without the pause
             self._fleet.event("warning", replica, warning=f"was not paused: {trouble}")

@@ -54,7 +54,7 @@ class Inspector:
             raise
 
     async def check(self, version: Version, replica: Replica, copy: Copy) -> None:
-        """May bar this copy, or another for which it is the witness. Raises Trouble if unanswered."""
+        """May bar this copy, or one that it is a witness against. Raises Trouble if unanswered."""
         await self._fleet.until(lambda: not (self._pause.active and replica.paused), None)
         dtype = str(self._fleet.info[replica].get("model_config", "dtype"))
         copy.probe = await probe(replica, version.model, dtype, self._timeout_s)
@@ -152,7 +152,7 @@ async def _score(replica: Replica, model: str, text: str, timeout_s: float) -> l
         "return_tokens_as_token_ids": True,  # two tokens can have one spelling
     }
     try:
-        scored = await replica.json("POST", "/v1/completions", _Scored, body, timeout_s)
+        scored = await replica.ask("POST", "/v1/completions", _Scored, body=body, timeout=timeout_s)
     except Trouble as trouble:
         raise Trouble(f"the policy check's {trouble}", trouble.status) from trouble
     return list(scored.choices[0].logprobs.top_logprobs[0].values())

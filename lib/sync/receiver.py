@@ -1,13 +1,13 @@
-"""Takes adapters over HTTP inside a vLLM server, so that it needs no folder in common with the trainer.
+"""Takes adapters over HTTP inside a vLLM server, so that it shares no folder with the trainer.
 
 Copy this file alone; it needs only the standard library.
 
     LORASYNC_RECEIVER_SECRET=... PYTHONPATH=FOLDER vllm serve MODEL --middleware receiver.Receiver
 
-An adapter travels as one run of bytes, its weights and then its configuration, so no file name ever comes from outside.
+An adapter is one run of bytes, weights and then configuration, so no file name comes from outside.
 
     PUT    /lorasync/adapters/ID?size=N&offset=N    one piece. Any order, any number of times
-           ...&weights=N&sha256=HEX                 the piece sent last. Answers with the path for vLLM to load
+           ...&weights=N&sha256=HEX                 the piece sent last. Answers with vLLM's path
     GET    /lorasync/adapters                       the IDs that it holds
     DELETE /lorasync/adapters?id=ID&id=ID           removes those, and answers as GET does
 """
@@ -65,7 +65,7 @@ class Receiver:
         self._limit = _bytes_from(LIMIT_ENV, default=MAX_ADAPTER_BYTES)
         room = _bytes_from(_TOTAL_ENV, default=32 * max(self._limit, MAX_PIECE_BYTES))
         self.store = Store(Path(os.environ.get(FOLDER_ENV) or tempfile.gettempdir()), room)
-        # One thread: rollouts never wait for the disk, and no piece lands between a checksum and its rename.
+        # One thread: no rollout waits for the disk, and no piece lands between checksum and rename.
         self._disk = ThreadPoolExecutor(1)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -110,24 +110,26 @@ class Receiver:
         if "sha256" not in query:
             return {}
         weights = _number(query, "weights", most=size)
-        return {"path": await self._on_disk(self.store.finish, adapter, weights, query["sha256"][0])}
+        path = await self._on_disk(self.store.finish, adapter, weights, query["sha256"][0])
+        return {"path": path}
 
     async def _on_disk(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
 
 
 class Store:
-    """This server's own folder, with one folder for each adapter. The two files appear only once they are proven."""
+    """This server's folder, with one for each adapter. Its two files appear only once proven."""
 
     def __init__(self, parent: Path, room: float = float("inf")) -> None:
         self.folder, self._room = _own_folder(parent.resolve()), room
-        self._sizes: dict[str, int] = {}  # what each adapter takes so far: at least one block of the disk
+        self._sizes: dict[str, int] = {}  # what each adapter takes so far: at least a disk block
         self._proven: dict[str, str] = {}  # each finished adapter's checksum
 
     def write(self, adapter: str, offset: int, piece: bytes) -> None:
         if self._is_finished(adapter):  # a repeat, and vLLM may be reading the files
             return
-        sizes = self._sizes | {adapter: max(self._sizes.get(adapter, 4096), offset + len(piece))}
+        size = max(self._sizes.get(adapter, 4096), offset + len(piece))
+        sizes = self._sizes | {adapter: size}
         if sum(sizes.values()) > self._room:
             raise Refusal(507, f"The receiver is full: {_TOTAL_ENV} allows {self._room} bytes.")
         self._sizes = sizes
@@ -180,7 +182,7 @@ def _bytes_from(variable: str, default: int) -> int:
 
 
 def _own_folder(parent: Path) -> Path:
-    """A new folder, locked for as long as this process lives. Those of servers that were killed are removed."""
+    """A new folder, locked while this process lives. Those of killed servers are removed."""
     parent.mkdir(parents=True, exist_ok=True)
     for other in parent.glob("lorasync-received-*"):
         with contextlib.suppress(OSError):  # its server is alive, or is another user's
@@ -204,7 +206,7 @@ def _lock(folder: Path) -> int:
 
 
 async def _read(receive: Receive, announced: int, room: int) -> bytes:
-    """A body that is too long is refused unread or, if no length was announced, as soon as that shows."""
+    """Too long a body is refused unread or, if no length was announced, as soon as that shows."""
     body, more = bytearray(), True
     while max(announced, len(body)) <= room:
         if not more:

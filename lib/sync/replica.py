@@ -8,8 +8,9 @@ import resource
 import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -36,10 +37,13 @@ class Trouble(Exception):
         return getattr(self.__cause__, "errno", None) in _NO_DESCRIPTORS
 
 
-class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
-    """What a replica or its gateway answered. Parse `text` and `error`, but show only `str(reply)`."""
+@dataclass(frozen=True, repr=False)
+class Reply:
+    """What a replica or its gateway answered. It may quote a secret, so show only `str(reply)`."""
 
-    _secrets: tuple[str, ...] = ()
+    status: int
+    text: str
+    secrets: Sequence[str]
 
     @property
     def error(self) -> str | None:
@@ -66,14 +70,8 @@ class Reply(NamedTuple("Reply", [("status", int), ("text", str)])):
         except msgspec.DecodeError as error:
             raise Trouble(f"{asked}: not vLLM's reply ({error})") from error
 
-    def hiding(self, secret: str) -> "Reply":
-        """A gateway's page may quote a secret. A long one goes at once, and a short one from what is shown."""
-        reply = Reply(self.status, self.text.replace(secret, "[token]") if len(secret) >= _LONG_SECRET else self.text)
-        reply._secrets = (*self._secrets, secret)
-        return reply
-
     def masked(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self.secrets:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[token]", text)
         return text
 
@@ -89,10 +87,11 @@ class Standing(StrEnum):
 
 
 class Replica:
-    """A client for one server, and the facts about it. Each field's comment names its one writer."""
+    """A client for one server, and the facts about it. A field's comment names its one writer."""
 
-    def __init__(self, index: int, url: str, session: aiohttp.ClientSession, token: str | None = None) -> None:
-        self.index, self.url, self.session, self._token = index, url.rstrip("/"), session, token
+    def __init__(self, index: int, url: str, session: aiohttp.ClientSession, token: str | None) -> None:
+        self.index, self.url, self.session = index, url.rstrip("/"), session
+        self.secrets = [token] if token else []  # a Courier adds the receiver's
         self.headers = {"Content-Type": "application/json"}
         if token:
             self.headers["Authorization"] = f"Bearer {token}"
@@ -101,7 +100,7 @@ class Replica:
         self.paused = False  # Pause
         self.loading = False  # Installer: vLLM makes no token while it reads an adapter
         self.listed: dict[str, dict[str, Any]] = {}  # Replica: /v1/models, base model first
-        self.idle_base: Sequence[Sequence[float]] | None = None  # Inspector: the base model's scores
+        self.idle_base: Sequence[Sequence[float]] | None = None  # Inspector: base model's scores
         self.rollouts: dict[asyncio.Timeout, str] = {}  # Forwarder: the open ones, and their models
         self.healthy_at = float("-inf")  # Watcher
         self.answered_at = float("-inf")  # Replica
@@ -131,8 +130,11 @@ class Replica:
         return f"replica {self.index} ({self.url})"
 
     def reply(self, status: int, body: bytes) -> Reply:
-        reply = Reply(status, body.decode(errors="replace"))
-        return reply.hiding(self._token) if self._token else reply
+        text = body.decode(errors="replace")
+        for secret in self.secrets:
+            if len(secret) >= _LONG_SECRET:
+                text = text.replace(secret, "[token]")
+        return Reply(status, text, self.secrets)
 
     def request(
         self, method: str, url: URL, data: bytes | None, headers: _Headers = None
@@ -153,14 +155,12 @@ class Replica:
         except TRANSPORT_ERRORS as error:
             raise Trouble(f"{method} {path}: {describe(error)}") from error
 
-    async def ok(self, method: str, path: str, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> str:
-        return await self.json(method, path, None, body, timeout)
-
-    async def json(self, method: str, path: str, shape: Any, body: Any = None, timeout: float = CALL_TIMEOUT_S) -> Any:
-        return (await self.call(method, path, body, timeout)).parsed(shape, f"{method} {path}")
+    async def ask(self, method: str, path: str, shape: Any = None, **options: Any) -> Any:
+        """A `call` that must succeed. Gives the body in this shape, or else as text."""
+        return (await self.call(method, path, **options)).parsed(shape, f"{method} {path}")
 
     async def list_models(self) -> dict[str, dict[str, Any]]:
-        cards = (await self.json("GET", "/v1/models", object_with("data", list[dict[str, Any]]))).data
+        cards = (await self.ask("GET", "/v1/models", object_with("data", list[dict]))).data
         if not cards:
             raise Trouble("GET /v1/models: no model is listed")
         self.listed = {str(card.get("id")): card for card in cards}
@@ -168,7 +168,7 @@ class Replica:
 
     async def make_a_token(self) -> None:
         body = {"model": self.base_model, "prompt": "Hi", "max_tokens": 1}
-        await self.ok("POST", "/v1/completions", body)
+        await self.ask("POST", "/v1/completions", body=body)
         self.note_answer()
 
     def note_answer(self) -> None:
@@ -194,9 +194,12 @@ def object_with(key: str, kind: Any) -> Any:
 def new_session() -> aiohttp.ClientSession:
     # With a limit, control calls would queue behind rollouts. vLLM closes idle connections at 5 s.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-    no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
-    # The buffer limits a line of a stream, and the first may list a long prompt's tokens.
-    return aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies, read_bufsize=8 << 20)
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(),  # none: each call sets its own
+        cookie_jar=aiohttp.DummyCookieJar(),
+        read_bufsize=8 << 20,  # limits a line of a stream, and the first may list a long prompt
+    )
 
 
 def describe(error: BaseException) -> str:

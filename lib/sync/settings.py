@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+_CHOICES = {"transport": ("bucket", "direct"), "sync": ("overlap", "pause")}
 _LEAST = {"imbalance": 0, "max_staleness": 0, "rank": 1, "context": 1}
 
 
@@ -34,9 +35,9 @@ class Settings:
     pause_lease_s: float = 10.0
 
     def __post_init__(self) -> None:
-        if self.sync not in ("overlap", "pause"):
-            raise ValueError(f"sync must be overlap or pause, not {self.sync!r}.")
         for name, value in (vars(self) | vars(self.expected)).items():
+            if name in _CHOICES and value not in _CHOICES[name]:
+                raise ValueError(f"{name} must be {' or '.join(_CHOICES[name])}, not {value!r}.")
             if name.endswith("_s") and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
             if name in _LEAST and value is not None and value < _LEAST[name]:

@@ -33,7 +33,7 @@ def is_eval(name: str) -> bool:
 
 
 def supersedes(new: str, old: str) -> bool:
-    """Whether `new` is a later version of the same policy: v2 of v1, or p-a2-v1 of p-v9, but never user2 of user1."""
+    """Is `new` later in the same policy? v2 follows v1, p-a2-v1 follows p-v9, user2 nothing."""
     ours, theirs = _NUMBERED.fullmatch(new), _NUMBERED.fullmatch(old)
     if not ours or not theirs or ours["stem"] != theirs["stem"] or is_eval(old):
         return False
@@ -42,7 +42,7 @@ def supersedes(new: str, old: str) -> bool:
 
 
 class Latest(dict[Any, Any]):
-    """A dict that forgets its oldest key beyond KEPT, so that a long run takes no more memory than a short one."""
+    """A dict that forgets its oldest key beyond KEPT, so that memory stays level in a long run."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value)
@@ -78,7 +78,7 @@ class Copy:
     tries: int = 0  # of the load
     error: str = "no answer yet"
     probe: Probe | None = None
-    task: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] = field(init=False)
     arrived: set[int] = field(default_factory=set)  # the pieces of a direct delivery
 
     def become(self, state: CopyState, error: str = "") -> None:
@@ -87,10 +87,6 @@ class Copy:
         if order.index(state) <= order.index(self.state):
             raise RuntimeError(f"A copy cannot go from {self.state} to {state}.")
         self.state, self.error = state, error or self.error
-
-    def stop(self) -> None:
-        if self.task:
-            self.task.cancel()
 
 
 @dataclass(eq=False)

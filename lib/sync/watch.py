@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 
 from .broadcast import Broadcast
-from .checks import Misconfigured, check, read_info
+from .checks import Misconfigured, errors, read_info, warnings
 from .fleet import Fleet
 from .pause import Pause
 from .replica import NOT_REACHED, Replica, Standing, Trouble
 from .settings import Settings
 
 log = logging.getLogger(__name__)
-REFUSAL_PATIENCE_S = 20.0  # if the token has worked this lately, a refusal may be the gateway's hiccup
+REFUSAL_PATIENCE_S = 20.0  # if the token worked this lately, a refusal may be a gateway's hiccup
 
 
 class Watcher:
@@ -29,8 +29,9 @@ class Watcher:
         self.startup_errors: dict[Replica, str] = {}
 
     def watch(self, replica: Replica, awaited: bool) -> None:
-        self._fleet.repeat(self._look, self._settings.poll_s, replica)
-        self._fleet.repeat(self._mend, self._settings.poll_s, self._broadcast.delivery.sweep, replica)
+        poll_s = self._settings.poll_s
+        self._fleet.repeat(self._look, poll_s, replica)
+        self._fleet.repeat(self._mend, poll_s, self._broadcast.delivery.sweep, replica)
         if awaited:
             self.unseen.add(replica)
 
@@ -70,14 +71,15 @@ class Watcher:
     async def _start_up_checks(self, replica: Replica) -> None:
         """They are repeated when a replica comes back, since its flags may have changed."""
         fleet = self._fleet
-        await replica.ok("GET", "/health")
+        await replica.ask("GET", "/health")
         info = await read_info(replica)
         others = {other: theirs for other, theirs in fleet.info.items() if other is not replica}
-        warnings = check(info, self._settings.expected, others)
+        if wrong := "; ".join(errors(info, self._settings.expected, others)):
+            raise Misconfigured(wrong)
         await self._broadcast.delivery.check(replica)
         if fleet.info.get(replica) != info:
             fleet.info[replica] = info
-            for warning in warnings:
+            for warning in warnings(info, others):
                 fleet.event("warning", replica, warning=warning)
         await self._pause.release(replica)
         await replica.make_a_token()  # /health stays 200 while an engine is stuck
@@ -111,7 +113,7 @@ class Watcher:
 
     async def _check_health(self, replica: Replica) -> None:
         try:
-            await replica.ok("GET", "/health")
+            await replica.ask("GET", "/health")
         except Trouble as trouble:
             unreachable = isinstance(trouble.__cause__, aiohttp.ClientConnectorError)
             silent = time.monotonic() - replica.healthy_at >= self._settings.silent_s

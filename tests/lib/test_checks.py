@@ -32,9 +32,8 @@ async def test_with_nothing_expected_replicas_must_agree_on_the_model(rig):
     assert "serves other" in text and "serves base" in text
 
 
-async def test_unequal_slots_are_a_warning_and_the_trainer_sees_the_lower(rig):
+async def test_of_unequal_slots_the_trainer_sees_the_lower(rig):
     await rig.start([FakeReplica(0, max_loras=8), FakeReplica(1, max_loras=5)])
-    assert "--max-loras 5" in rig.events("warning")[0]["message"] or "has 5" in rig.events("warning")[0]["message"]
     assert (await rig.call("GET", "/server_info")).json["vllm_config"]["lora_config"]["max_loras"] == 5
 
 

@@ -231,7 +231,7 @@ async def test_a_token_that_has_never_worked_is_not(rig, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(watch, "check"), (metrics, "watched"), (install.Installer, "load"), (policy_check, "judge")]
+    ("owner", "name"), [(watch, "errors"), (metrics, "watched"), (install.Installer, "load"), (policy_check, "judge")]
 )
 async def test_a_background_task_that_raises_is_recorded_and_goes_on(rig, monkeypatch, caplog, owner, name):
     real, calls = getattr(owner, name), []
