@@ -41,24 +41,31 @@ class LateMount:
     """One replica's view of a shared folder. A file shows `lag_s` after it was written, and the old one until then.
 
     Finding nothing is remembered for `miss_s`. The weights show cut in half for their first `partial_s`.
+    A file's date is not in simulated time, so `from_first_look` counts its age from when it was first asked for.
     """
 
-    def __init__(self, shared, lag_s, miss_s=1.0, partial_s=0.0):
+    def __init__(self, shared, lag_s, miss_s=1.0, partial_s=0.0, from_first_look=False):
         self.shared, self.lag_s, self.miss_s, self.partial_s = shared, lag_s, miss_s, partial_s
         self._shown, self._missed_at = {}, {}
+        self._from_first_look, self._first_looks = from_first_look, {}
 
     def read_folder(self, folder):
         if not folder.is_relative_to(self.shared):
             return read_folder(folder)
-        now = time.time()
+        now = time.monotonic()
         if now < self._missed_at.get(folder, 0) + self.miss_s:
             return {}
         shown = self._shown.setdefault(folder, {})
         for name, content in read_folder(folder).items():
-            age = now - (folder / name).stat().st_mtime - self.lag_s
+            age = self._age(folder / name, content) - self.lag_s
             if age >= 0:
                 is_cut = name == WEIGHTS and age < self.partial_s
                 shown[name] = content[: len(content) // 2] if is_cut else content
         if not shown:
             self._missed_at[folder] = now
         return shown
+
+    def _age(self, file, content):
+        if self._from_first_look:
+            return time.monotonic() - self._first_looks.setdefault((file, content), time.monotonic())
+        return time.time() - file.stat().st_mtime
