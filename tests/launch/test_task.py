@@ -132,7 +132,7 @@ def test_filtering_keeps_what_is_sometimes_solved_under_the_same_columns(tmp_pat
     assert rates[-1] == 0 and max(rates) > 0.8 and [problem["answer"] for problem in kept] == expected != []
 
     assert main(["filter", "laptop", "--out", str(tmp_path / "kept.jsonl")]) == 2  # it is never overwritten
-    assert "a new .jsonl file" in capsys.readouterr().err
+    assert "already exists" in capsys.readouterr().err
     with pytest.raises(InputError, match="13 were too hard"):
         filter_problems(
             with_reward(tmp_path, ZEROS, dataset=tmp_path / "a.csv", **columns), tmp_path / "b.jsonl", samples=2

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
+from lorakit import products
 from lorakit.local import toy
 from lorakit.local.engine.blocks import BlockPool
 from lorakit.local.engine.core import Engine, EngineConfig, Request
@@ -52,6 +53,22 @@ def test_logprobs_match_peft_cold_and_warm_with_adapters_mixed(model, tmp_path):
         assert [request.cached_tokens for request in requests] == cached * len(policies)
         for request in requests:
             assert_matches(policies[request.adapter], request)
+
+
+def test_with_blocks_of_one_a_group_computes_its_prompt_once_and_onednn_changes_no_probability(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
+    served, policy, (prompt,) = engine(block_size=1), random_adapter(tmp_path, seed=0), toy_prompts(1)
+    adapter = served.load("v1", str(tmp_path))
+    group = [Request(prompt, Sampling(20), adapter) for _ in range(4)]
+    served.generate(*group)
+    assert [request.cached_tokens for request in group] == [0] + [len(prompt) - 1] * 3
+    for request in group:
+        assert_matches(policy, request)
+
+
+def test_the_highest_draw_never_picks_a_token_that_was_filtered_out():
+    tokens, _ = sample(torch.tensor([[2.0, 1.0, 0.0]]), [Sampling(top_k=2)], [1 - 1e-12])
+    assert tokens.tolist() == [1]
 
 
 def test_a_cache_hit_is_not_computed_again():

@@ -1,7 +1,7 @@
 """The vLLM image as pip sees it: the metadata of every package, and none of their code.
 
 `stored/vllm-image.json` is written by running this file with the Python of the image's environment.
-docs/jobs.md says how to build that.
+docs/development.md says how to build that.
 """
 
 import json

@@ -55,7 +55,11 @@ def run_example(recipe, question, folder):
     return names, tried
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 1.7, "trl.top_p": 0.99}, {"eval_temperature": 0}])
+@pytest.mark.parametrize(
+    "sampling",
+    # A recipe for vLLM is scored through transformers, so with one seed it draws what the example draws.
+    [{"temperature": 1.7, "trl.top_p": 0.99, "engine": "vllm"}, {"eval_temperature": 0}],
+)
 def test_the_example_writes_the_reply_that_the_evaluation_scores(tmp_path, capsys, sampling):
     model = shutil.copytree(toy.MODEL, tmp_path / "model")
     template = model / "chat_template.jinja"

@@ -197,7 +197,7 @@ def test_the_eval_command_scores_every_adapter_and_leaves_the_run_alone(tmp_path
     ]
     assert rows[0]["per_problem"] == [1, 0] and rows[0]["reliable"]
     for arguments, complaint in [
-        (command, "a new .jsonl file"),
+        (command, "already exists"),
         (command[:2], "--dataset"),
         ([*command[:4], "--adapter", "final"], "It has base, checkpoint-2"),
     ]:

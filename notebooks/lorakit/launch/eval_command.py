@@ -32,7 +32,9 @@ def evaluate_run(
     `eval_samples` or `reward`.
     """
     run = Path(run).expanduser().resolve()
-    if out and (Path(out).suffix.lower() != ".jsonl" or Path(out).exists()):
+    if out and Path(out).exists():
+        raise InputError(f"{out} already exists. Choose another --out, or delete it.")
+    if out and Path(out).suffix.lower() != ".jsonl":
         raise InputError(f"The scores go to a new .jsonl file, and {out} is not one.")
     recipe = recipe_of(run, changes | ({"eval_dataset": dataset} if dataset else {}))
     if not recipe.eval_dataset:

@@ -30,7 +30,9 @@ def filter_problems(
     out = Path(out)
     if samples < 2 or not 0 <= low <= high <= 1:
         raise InputError("Filtering needs at least 2 samples a problem, and 0 <= low <= high <= 1.")
-    if out.suffix.lower() != ".jsonl" or out.exists():
+    if out.exists():
+        raise InputError(f"{out} already exists. Choose another --out, or delete it.")
+    if out.suffix.lower() != ".jsonl":
         raise InputError(f"The kept problems go to a new .jsonl file, and {out} is not one.")
     device_for(recipe)  # refuses a missing one at once
     checked = load_task(recipe, say)

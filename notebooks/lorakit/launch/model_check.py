@@ -26,7 +26,7 @@ from ..train.targets import IGNORED_BY_VLLM
 from . import miniature
 
 _KIT = Path(__file__).parents[1]
-_CODE_ON_TRIAL = ("train/*.py", "local/engine/*.py", "launch/miniature.py", "launch/model_trial.py")
+_CODE_ON_TRIAL = ("train/*.py", "local/engine/*.py", "products.py", "launch/miniature.py", "launch/model_trial.py")
 _PACKAGES_ON_TRIAL = ("torch", "transformers", "peft", "trl")
 _SETTINGS_ON_TRIAL = {"share_prompts", "skip_zero_advantages", "gradient_checkpointing"}
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -14,7 +13,7 @@ from ..recipe import Recipe
 from ..task.calls import start
 from ..task.chat import Conversation
 from ..task.lengths import Problem, Say
-from ..task.replies import stop_tokens
+from ..task.replies import load_tokenizer
 from ..task.scores import Try
 from ..task.task import Task
 from .reward_check import with_copied_code
@@ -59,26 +58,19 @@ def playing(
     batch_size: int = 0,
 ) -> Iterator[tuple[Task, Iterator[tuple[Problem, list[Conversation]]]]]:
     """The recipe's task, and each problem with its rollouts."""
-    import torch
+    from ..task.sampling import play_groups  # these import torch
+    from .samplers import sampler
 
-    from ..task.evaluate import load_policy
-    from ..task.sampling import play_groups
-    from ..torch_quirks import avoid_cudnn_attention
-
-    device = device_for(recipe)
-    avoid_cudnn_attention()
-    policy, tokenizer = load_policy(model, adapter, recipe.model_revision)
-    chat = chat_for(recipe, tokenizer, stop_tokens(tokenizer, policy.generation_config))
-    settings: dict[str, Any] = recipe.model_dump(include={"max_tokens", "temperature", "seed"})
+    here = recipe.model_copy(update={"device": device_for(recipe)})
+    tokenizer, stops = load_tokenizer(model, recipe.model_revision)
+    chat = chat_for(recipe, tokenizer, stops)
     batch_size = batch_size or max(1, TOKENS_AT_ONCE // recipe.context)
-    settings |= {"samples": samples, "batch_size": batch_size, "sampling": recipe.sampling}
-    try:
-        with with_copied_code(recipe) as (copied, _), Task(copied, chat) as task:
-            yield task, play_groups(task, policy.to(device), problems, **settings)
-    finally:
-        if device != "cpu":  # a notebook goes on to start a run, which needs the card's memory
-            policy.to("meta")
-            torch.get_device_module(device).empty_cache()
+    with (
+        with_copied_code(recipe) as (copied, _),
+        Task(copied, chat) as task,
+        sampler(here, model, adapter, stops) as generate,
+    ):
+        yield task, play_groups(task, generate, problems, samples, batch_size)
 
 
 def device_for(recipe: Recipe) -> str:

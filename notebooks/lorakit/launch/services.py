@@ -4,12 +4,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lorasync.proxy.router import default_imbalance
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import FOLDER_ENV
 
+from .. import toys
 from ..cores import usable_cores
 from ..devices import find_card
 from ..recipe import Recipe
@@ -18,6 +19,8 @@ from ..vllm_flags import VLLM_ENV, flags, replica_flags, versions_behind
 from .memory import A_SMALL_CARD, shares
 
 TOKEN_ENV = "LORASYNC_GATEWAY_TOKEN"
+CPU_CACHE_TOKENS = 16_384
+MOST_THREADS = 4  # for one process
 
 _VLLM_HERE_ENV = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
@@ -145,14 +148,25 @@ def local_plan(recipe: Recipe, folders: Folders, ports: Iterator[int], vllm: Vll
     return [*replicas, proxy, *trainer_services(recipe, folders, proxy.url, ports)]
 
 
-def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
-    program = module("local.engine") + flags(model=recipe.model_source, token_time_s=recipe.token_time_s or None)
+def engine_settings(recipe: Recipe) -> dict[str, Any]:
+    """What the embedded engine takes from the recipe's device."""
     if recipe.device != "cpu":
         card = find_card(recipe.device) or A_SMALL_CARD
         share = shares(recipe, card)
-        blocks = share.cache_tokens // 16 if share else None  # the engine's block size
-        program += flags(device=recipe.device, dtype=card.engine_dtype, num_gpu_blocks_override=blocks)
-    return program, _sharing(recipe)
+        cache = {"num_gpu_blocks_override": share.cache_tokens // 16} if share else {}  # the engine's block size
+        return {"device": recipe.device, "dtype": card.engine_dtype, **cache}
+    if recipe.model in toys.FOLDERS:  # the course studies vLLM's blocks of 16 on these
+        return {}
+    # A group then shares its prompt up to the last token. With blocks of 16, each rollout computes the end again.
+    return {"block_size": 1, "num_gpu_blocks_override": CPU_CACHE_TOKENS}
+
+
+def _embedded(recipe: Recipe) -> tuple[list[str], dict[str, str]]:
+    program = module("local.engine") + flags(model=recipe.model_source, token_time_s=recipe.token_time_s or None)
+    env = _sharing(recipe)
+    if recipe.device == "cpu" and recipe.model not in toys.FOLDERS:  # it borrows the trainer's cores while they idle
+        env["OMP_NUM_THREADS"] = _threads(usable_cores() // recipe.replicas)
+    return program + flags(**engine_settings(recipe)), env
 
 
 def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
@@ -171,11 +185,14 @@ def _vllm_here(recipe: Recipe, vllm: Vllm) -> tuple[list[str], dict[str, str]]:
 
 def _sharing(recipe: Recipe) -> dict[str, str]:
     # Left alone, every process takes all the cores, and their threads spend the time waiting for each other.
-    cores_each = usable_cores() // (recipe.replicas + recipe.ranks)
-    env = {"OMP_NUM_THREADS": str(max(1, min(4, cores_each)))}
+    env = {"OMP_NUM_THREADS": _threads(usable_cores() // (recipe.replicas + recipe.ranks))}
     if recipe.device == "cuda":  # tensors of ever new sizes leave gaps, which no other process on the card can use
         env |= allocator_environment()
     return env
+
+
+def _threads(cores: int) -> str:
+    return str(max(1, min(MOST_THREADS, cores)))
 
 
 def _url(port: int) -> str:

@@ -23,6 +23,7 @@ from .scoring import device_for, playing, try_in_this_process
 from .task import load_task, read_problems
 
 CHARACTERS_SHOWN = 400
+REPLY_TOKENS_AT_ONCE = 4096  # more would be faster, but nothing is shown until a batch is done
 TOO_MANY = 0.25  # of the replies, cut off or broken off
 TOO_FEW = 0.5  # of the groups, with a signal
 
@@ -63,9 +64,11 @@ def try_recipe(
     def show(problem: Problem, group: list[Try]) -> None:
         say(printable("\n".join(_examples(f"{next(numbers)}/{len(chosen)}", problem, group))))
 
-    size = recipe.group_size
     checked = checked._replace(problems=chosen)
-    groups = try_in_this_process(recipe, checked, recipe.model_source, weights, size, batch_size=size, on_group=show)
+    size = recipe.group_size
+    at_once = size * max(1, REPLY_TOKENS_AT_ONCE // (size * recipe.max_tokens))
+    model = recipe.model_source
+    groups = try_in_this_process(recipe, checked, model, weights, size, batch_size=at_once, on_group=show)
     distinct_rewards = [{one.reward for one in group} - {None} for group in groups]
     signal = fmean(len(rewards) > 1 for rewards in distinct_rewards)
     figures = scores.summarise(groups) | {"signal": signal}

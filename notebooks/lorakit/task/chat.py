@@ -80,6 +80,8 @@ class Chat:
             to_json(message)
         except (RecursionError, ValueError):
             return self._unparsed(ids)
+        if message.get("reasoning_content") and ids[-1] in self.stops:  # a thought that is never closed keeps it
+            message["reasoning_content"] = message["reasoning_content"].removesuffix(self.tokenizer.decode(ids[-1:]))
         return message | {"content": message["content"].strip()}
 
     def _unparsed(self, ids: list[int]) -> Message:

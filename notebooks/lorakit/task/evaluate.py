@@ -18,7 +18,7 @@ from .replies import stop_tokens
 from .reward import BoxedReward
 from .reward_calls import as_numbers
 from .rewards import columns_for, try_of
-from .sampling import play_groups
+from .sampling import play_groups, through_generate
 from .scores import Try
 from .task import Task
 
@@ -108,10 +108,12 @@ def sample_tries(
     """
     chat = Chat(tokenizer, stop_tokens(tokenizer, policy.generation_config))
     reward = reward or BoxedReward(max_tokens, chat.stops)
-    sizes = {"samples": samples, "max_tokens": max_tokens, "batch_size": batch_size, "seed": seed}
+    generate = through_generate(
+        policy, chat.stops, max_tokens=max_tokens, temperature=temperature, seed=seed, sampling={}
+    )
     groups = []
     with Task(Recipe(), chat) as task:
-        for problem, talks in play_groups(task, policy, problems, temperature=temperature, sampling={}, **sizes):
+        for problem, talks in play_groups(task, generate, problems, samples, batch_size):
             columns = columns_for(problem, talks)
             del columns["completion_texts"]
             values = as_numbers(reward(**columns), len(talks))

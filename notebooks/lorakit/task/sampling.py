@@ -1,4 +1,4 @@
-"""Plays and grades a task's rollouts with a model in this process, through `generate`."""
+"""Plays and grades a task's rollouts with a model in this process."""
 
 import asyncio
 import itertools
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from ..torch_quirks import release_spare_memory
 from ..trl_fields import for_generate
@@ -18,38 +19,37 @@ from .lengths import Problem
 from .replies import until_stop
 from .task import Task
 
-_GenerateAll = Callable[[list[list[int]]], list[list[int]]]
+GenerateAll = Callable[[list[list[int]]], list[list[int]]]  # a reply to each prompt, with its stop token
 
 
-def play_groups(
-    task: Task,
-    policy: Any,
-    problems: Sequence[Problem],
-    *,
-    samples: int,
-    max_tokens: int,
-    temperature: float,
-    seed: int,
-    batch_size: int,
-    sampling: Mapping[str, Any] | None = None,
-) -> Iterator[tuple[Problem, list[Conversation]]]:
-    """Each problem with its rollouts, as soon as they are played. A temperature of 0 is greedy.
+def through_generate(
+    policy: Any, stops: Sequence[int], *, max_tokens: int, temperature: float, seed: int, sampling: Mapping[str, Any]
+) -> GenerateAll:
+    """Samples with transformers' own `generate`. A temperature of 0 is greedy.
 
     `sampling` is what a recipe's `[trl]` table changes about sampling.
     """
     torch.manual_seed(seed)
-    tokenizer, stops = task.chat.tokenizer, task.chat.stops
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    settings = for_generate(temperature, sampling or {})
+    settings = for_generate(temperature, sampling)
     settings |= {"max_new_tokens": max_tokens, "eos_token_id": list(stops), "pad_token_id": stops[0]}
 
     def generate(prompts: list[list[int]]) -> list[list[int]]:
-        batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
-        rows = policy.generate(**batch.to(policy.device), **settings)
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        padded = pad_sequence(rows, batch_first=True, padding_value=stops[0], padding_side="left")
+        is_real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+        batch = {"input_ids": padded.to(policy.device), "attention_mask": is_real.to(policy.device)}
+        whole = policy.generate(**batch, **settings)
         release_spare_memory(policy.device.type)
-        replies = rows[:, batch["input_ids"].shape[1] :].tolist()
+        replies = whole[:, padded.shape[1] :].tolist()
         return [until_stop(reply, stops) for reply in replies]
 
+    return generate
+
+
+def play_groups(
+    task: Task, generate: GenerateAll, problems: Sequence[Problem], samples: int, batch_size: int
+) -> Iterator[tuple[Problem, list[Conversation]]]:
+    """Each problem with its rollouts, as soon as they are played."""
     repeated = [problem for problem in problems for _ in range(samples)]
     batches = (repeated[first : first + batch_size] for first in range(0, len(repeated), batch_size))
     played = (talk for batch in batches for talk in _play_together(task, batch, generate))
@@ -57,7 +57,7 @@ def play_groups(
         yield problem, list(itertools.islice(played, samples))
 
 
-def _play_together(task: Task, problems: list[Problem], generate: _GenerateAll) -> list[Conversation]:
+def _play_together(task: Task, problems: list[Problem], generate: GenerateAll) -> list[Conversation]:
     """The rollouts are played in the background.
 
     This thread, which Ctrl-C can reach, generates for all at once.

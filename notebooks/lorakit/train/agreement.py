@@ -12,7 +12,7 @@ import torch
 from ..errors import RunError
 from ..recipe import Recipe
 
-# The largest gap that rounding explains, at temperature 1. docs/models.md has the measurements.
+# The largest gap that rounding explains, at temperature 1. docs/benchmarks.md has the measurements.
 FLOAT32_LIMIT = 0.01
 HALF_PRECISION_LIMIT = 0.5  # nine times SmolLM2's gap, since a model with larger logits rounds them more coarsely
 QUANTISED_LIMIT = 1.0

@@ -18,9 +18,11 @@ from .. import runfolder, torch_quirks
 from ..devices import require_card
 from ..errors import RunError
 from ..recipe import Recipe
+from ..threads import Threads
 from . import compat, recording
 from .agreement import Agreement
 from .config import grpo_config
+from .cpu_step import speed_up_on_a_cpu
 from .fast_step import speed_up
 from .guards import FiniteWeights, NoSignal
 from .pacing import Allowance
@@ -44,6 +46,7 @@ class Trainer(AsyncGRPOTrainer):
         self, recipe: Recipe, tokenizer: Any, worker: Any, out: Path, records: Path, server: str, resume: Path | None
     ) -> None:
         self.recipe = recipe
+        self._threads = Threads()
         args = _prepare_trl(recipe, out, server)
         set_seed(recipe.seed)  # TRL draws the adapter before it seeds
         super().__init__(
@@ -73,8 +76,15 @@ class Trainer(AsyncGRPOTrainer):
             Allowance(self, recipe, worker.pace)
         if recipe.fast_step:
             speed_up(self.model, recipe.temperature)
+        elif self._is_plain_float32_on_a_cpu():
+            speed_up_on_a_cpu(self.model, recipe.temperature)
         if recipe.share_prompts:
             share_prompts(self, recipe.context)
+
+    def _is_plain_float32_on_a_cpu(self) -> bool:
+        """Whether the weights are whole, nothing is cast, and the loss has no term for a router."""
+        is_float32 = self.args.dtype == "float32" and self.accelerator.mixed_precision == "no"
+        return self.args.use_cpu and is_float32 and not self.is_fsdp_enabled and not self.aux_loss_enabled
 
     def publish_as(self, prefix: str, folder: Path) -> None:
         """Publish versions as `{prefix}-vN`, in this folder's `.vllm_lora`."""
@@ -122,6 +132,7 @@ class Trainer(AsyncGRPOTrainer):
         return super().compute_loss(observed_model, inputs, *args, **options)
 
     def training_step(self, *args: Any, **options: Any) -> Any:
+        self._threads.adjust()
         loss = super().training_step(*args, **options)
         torch_quirks.release_spare_memory(self.recipe.device)
         return loss

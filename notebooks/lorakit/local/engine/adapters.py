@@ -73,7 +73,9 @@ class MultiLora:
         if name not in self._stacked:
             return output
         owner_of_rank, a, b = self._stacked[name]
-        return output + ((inputs[0] @ a) * self._mine[owner_of_rank]) @ b
+        by_rank = inputs[0].flatten(0, -2) @ a
+        output.view(len(by_rank), -1).addmm_(by_rank.mul_(self._mine[owner_of_rank]), b)
+        return output
 
     def read(self, adapter: Adapter) -> None:
         """Fill `adapter.weights` from its folder. FileNotFoundError means there is no adapter there at all."""

@@ -9,7 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ... import torch_quirks
+from ...products import use_onednn
 from ...task.replies import load_tokenizer
+from ...threads import Threads
 from . import attention
 from .adapters import Adapter, MultiLora
 from .blocks import BlockPool
@@ -80,6 +82,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
+        self._threads = Threads()
         self.tokenizer, self._eos = load_tokenizer(config.tokenizer or config.model, config.revision)
         torch_quirks.avoid_cudnn_attention()
         model = AutoModelForCausalLM.from_pretrained(
@@ -89,7 +92,8 @@ class Engine:
             attn_implementation=attention.NAME,
             use_kernels=False,  # they would come from the Hub, unpinned
         )
-        self.model = model.to(config.device).eval()
+        self.model = model.to(config.device).eval().requires_grad_(False)
+        use_onednn(self.model, few_rows=True)
         blocks = max(config.num_gpu_blocks_override, -(-config.max_model_len // config.block_size))
         self.pool = BlockPool(blocks, config.block_size)
         self._cache = attention.PagedCache(blocks * config.block_size, config.device)
@@ -124,6 +128,7 @@ class Engine:
         self._admit()
         if not self.running:
             return []
+        self._threads.adjust()
         batch = sorted(self.running, key=lambda request: request.uncomputed)
         for adapter in {request.adapter for request in batch if request.adapter}:
             self._use(adapter)
@@ -164,6 +169,14 @@ class Engine:
                 use_cache=False,
             )
         return output.logits[0].float().split(scored)
+
+    def close(self) -> None:
+        """Give back the threads and a GPU's memory, in a process that goes on to other work."""
+        self._threads.restore()
+        if self.config.device != "cpu":
+            self.model.to("meta")
+            self._cache = attention.PagedCache(0)
+            torch.get_device_module(self.config.device).empty_cache()
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
         self._retire()
@@ -224,7 +237,7 @@ class Engine:
         if self.config.logprobs_mode == "raw_logprobs":
             logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-        top = logprobs.topk(max(1, *(r.sampling.logprobs for r in batch)))
+        top = logprobs.topk(max(r.sampling.logprobs for r in batch))
         top_ids, top_values = top.indices.tolist(), top.values.clamp(min=-9999).tolist()  # JSON has no infinity
         for i, (request, token) in enumerate(zip(batch, tokens.tolist(), strict=True)):
             s = request.sampling

@@ -33,12 +33,20 @@ def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float])
     for row, s in enumerate(settings):
         if s.temperature and (s.top_k > 0 or s.top_p < 1 or s.min_p > 0):
             logprobs[row] = _filter(logprobs[row], s)
-    probs = logprobs.exp().cpu() if logits.is_mps else logprobs.exp()  # Apple's GPUs have no float64
-    cumulative = probs.cumsum(-1, dtype=torch.float64)
-    targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
-    drawn = torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
-    greedy = torch.tensor([s.temperature == 0 for s in settings], device=logits.device)
-    return torch.where(greedy, logits.argmax(-1), drawn.to(logits.device)), logprobs
+    tokens = _draw(logprobs.exp(), draws)
+    if greedy := [row for row, s in enumerate(settings) if s.temperature == 0]:
+        tokens[greedy] = logits[greedy].argmax(-1)
+    return tokens, logprobs
+
+
+def _draw(probs: Tensor, draws: Sequence[float]) -> Tensor:
+    """In each row, the first token at which the running sum of `probs` passes the draw."""
+    # A CPU adds up in float64 whatever it stores, and Apple's GPUs cannot.
+    sums = probs.cumsum(-1, dtype=torch.float64) if probs.is_cuda else probs.cpu().cumsum_(-1)
+    totals = sums[:, -1:]
+    just_below = totals.nextafter(torch.zeros_like(totals))  # or rounding could choose a token that was filtered out
+    targets = (sums.new_tensor(draws)[:, None] * totals).minimum(just_below)
+    return torch.searchsorted(sums, targets, right=True)[:, 0].clamp(max=probs.shape[1] - 1).to(probs.device)
 
 
 def _filter(logprobs: Tensor, s: Sampling) -> Tensor:
