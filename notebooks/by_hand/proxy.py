@@ -45,7 +45,7 @@ async def forward(fleet: Fleet, request: web.Request) -> web.Response:
 
 
 async def broadcast(fleet: Fleet, request: web.Request) -> web.Response:
-    """Every replica gets the call, with its query. TRL gets the worst answer."""
+    """Every replica gets the call, with its query. TRL gets the highest status."""
     body = await request.json() if request.body_exists else None
     calls = [fleet.send(request.method, u + request.path_qs, body) for u in fleet.urls]
     return max(await asyncio.gather(*calls), key=lambda reply: reply.status)
@@ -69,7 +69,7 @@ async def load(fleet: Fleet, request: web.Request) -> web.Response:
         for url, reply in zip(fleet.urls, replies, strict=True):
             if reply.status == 200:
                 await fleet.send("POST", url + "/v1/unload_lora_adapter", body)
-        worst.set_status(502)  # TRL takes any 404 for a missing server setting
+        worst.set_status(502)  # TRL would blame a 404 on a server setting
     return worst
 
 
@@ -102,7 +102,7 @@ def block_hashes(prompt: list[int], size: int, adapter: str) -> list[int]:
 
 
 def choose(matched: list[int], common: int, busy: list[int], imbalance: int) -> int:
-    """The published rule. The lists give each replica's blocks and requests."""
+    """The published rule. Returns the number of a replica."""
     replicas = range(len(busy))
     idlest = min(replicas, key=lambda i: busy[i])
     best = min(replicas, key=lambda i: (-matched[i], busy[i]))

@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer, HfArgumentParser, set_seed
 from trl.experimental import async_grpo as trl
 
-# The published run 5, with the passes of its two GPUs on one.
+# The published run 5. It trained on two GPUs, and here one does the work of both.
 SETTINGS = dict(max_steps=500, learning_rate=4e-5, adam_beta2=0.95, save_steps=50)
 SETTINGS |= dict(token_budget=16_384, gradient_accumulation_steps=12)
 SETTINGS |= dict(gradient_checkpointing=False, max_completion_length=3000)
@@ -19,7 +19,7 @@ if "--use_cpu" in sys.argv:  # ONLY FOR THE TOY ON A CPU: with a GPU, delete thi
     SETTINGS |= dict(token_budget=0, per_device_train_batch_size=4, max_steps=60)
     SETTINGS |= dict(gradient_accumulation_steps=8, weight_sync_steps=1)
     SETTINGS |= dict(max_inflight_tasks=32, queue_maxsize=16)
-    create = trl.async_grpo_trainer.create_model_from_path  # TRL would ask for a kernel
+    create = trl.async_grpo_trainer.create_model_from_path  # TRL wants FlashAttention-3
     trl.async_grpo_trainer.create_model_from_path = lambda name, **_: create(name)
     trl.async_rollout_worker.is_vllm_available = lambda: True  # it only speaks HTTP
     trl.async_rollout_worker.AsyncRolloutWorker.stop = lambda _: None  # waits 15 s
@@ -42,7 +42,7 @@ if __name__ == "__main__":  # TRL's rollout process imports this file again
     parser.add_argument("--data", default="sail/Sanity-Test-R1D-1.5B")
     parser.set_defaults(**SETTINGS, vllm_server_timeout=900)
     config, args = parser.parse_args_into_dataclasses()
-    # On a GPU, transformers would download kernels of no fixed version.
+    # Otherwise transformers would download GPU code of no fixed version.
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {"use_kernels": False}
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -60,7 +60,7 @@ if __name__ == "__main__":  # TRL's rollout process imports this file again
     if "reward_model" in data.column_names:  # where the published data has its answers
         data = data.map(lambda row: {"answer": row["reward_model"]["ground_truth"]})
 
-    set_seed(config.seed)  # TRL draws the adapter before it seeds
+    set_seed(config.seed)  # TRL sets its seed only after it has made the adapter
     trainer = trl.AsyncGRPOTrainer(
         model=args.model,
         args=config,
