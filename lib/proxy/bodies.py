@@ -94,7 +94,3 @@ def usage(reply: bytes) -> Usage:
     if any(choice.finish_reason == "abort" for choice in decoded.choices):
         raise Trouble("it aborted the rollout", status=200)
     return decoded.usage or Usage()
-
-
-def with_model(body: bytes, model: str) -> bytes:
-    return msgspec.json.encode(msgspec.json.decode(body, type=_Fields) | {"model": model})

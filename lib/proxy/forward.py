@@ -18,7 +18,7 @@ from . import bodies
 from .abandoned import OPEN_AFTER_S, Abandoned
 from .records import Records
 from .router import Decision, Router
-from .targets import Target, find, known
+from .targets import Target, candidates, find, is_coming
 
 WAIT_FOR_A_COPY_S = 15.0
 EXTRA_TRIES = 3
@@ -87,7 +87,7 @@ class Forwarder:
         sync, fleet = self._sync, self._fleet
 
         def is_settled() -> bool:
-            return bool(find(sync, model).replicas) or not (fleet.up and known(sync, model))
+            return bool(find(sync, model).replicas) or not is_coming(sync, model)
 
         await asyncio.sleep(back_off_s)
         while not await fleet.until(is_settled, WAIT_FOR_A_COPY_S):
@@ -104,7 +104,7 @@ class Forwarder:
         return self._router.route(rollout.prompt, load, namespace=(weights, rollout.cache_salt))
 
     def _nobody(self, model: str | None) -> web.Response:
-        if self._fleet.up and not known(self._sync, model):
+        if self._fleet.up and not candidates(self._sync, model):
             cause = "This proxy serves only what was loaded through it since it started"
             return error_reply(404, f"The model `{str(model)[:256]}` does not exist. {cause}.")
         version = self._sync.broadcast.live.get(model or "")

@@ -69,9 +69,8 @@ class Routes:
         return web.json_response({"status": "paused"})
 
     async def _resume(self, _: web.Request) -> web.Response:
-        was_paused = self.pause.active
         await asyncio.shield(self.fleet.spawn(self.pause.resume()))
-        if was_paused:
+        if self.pause.passed_on:
             await self.broadcast.confirm()
         return web.json_response({"status": "resumed"})
 

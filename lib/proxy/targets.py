@@ -16,20 +16,20 @@ class Target(NamedTuple):
 
 
 def find(sync: Sync, model: str | None) -> Target:
-    for version in _candidates(sync, model or ""):
+    for version in candidates(sync, model):
         if servers := version.servers():
             return Target(version.name, version, servers)
     return Target(model, None, [replica for replica in sync.fleet.up if replica.is_base(model)])
 
 
-def known(sync: Sync, model: str | None) -> bool:
+def is_coming(sync: Sync, model: str | None) -> bool:
     """Whether a replica may serve this name soon, if none does now."""
-    is_base = any(replica.is_base(model) for replica in sync.fleet.replicas)
-    return is_base or bool(_candidates(sync, model or ""))
+    hopeless = all(version.barred_everywhere for version in candidates(sync, model))
+    return bool(sync.fleet.up) and not hopeless
 
 
-def _candidates(sync: Sync, name: str) -> list[Version]:
-    live = sync.broadcast.live
+def candidates(sync: Sync, model: str | None) -> list[Version]:
+    live, name = sync.broadcast.live, model or ""
     if name in sync.broadcast.unloaded:
         # A retry outlasted its version. TRL drops the sample as stale, but an error ends the run.
         return [version for version in reversed(live.values()) if supersedes(version.name, name)]

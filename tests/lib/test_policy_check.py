@@ -5,6 +5,7 @@ import pytest
 from harness.gateway import Fault
 from harness.replica import FakeReplica
 from harness.rig import eventually
+from lorasync.proxy import forward
 from lorasync.sync import policy_check
 from lorasync.sync.fleet import all_of
 from lorasync.sync.policy_check import Probe, judge
@@ -133,6 +134,18 @@ async def test_in_a_pause_it_is_the_resume_that_fails(rig):
         assert answer.status == status and not rig.replicas[0].paused
         rig.replicas[0].ignores_adapters = True
     assert "Loading v2 failed" in answer.text and "exactly as the base model" in answer.text
+
+
+async def test_a_pause_that_ended_early_hides_no_failure_and_no_rollout_waits_in_vain(rig, monkeypatch):
+    monkeypatch.setattr(forward, "WAIT_FOR_A_COPY_S", 3600)
+    await rig.start(1, sync="pause")
+    rig.replicas[0].ignores_adapters = True
+    await rig.post("/pause?mode=keep")
+    await rig.load("v1", strength=1)
+    await rig.proxy.sync.pause.resume()  # as when the trainer is silent for too long
+    rollout = await asyncio.wait_for(rig.rollout("v1"), 20)
+    assert rollout.status == 503 and "exactly as the base model" in rollout.text
+    assert (await rig.post("/resume")).status == 400
 
 
 async def test_a_small_effect_that_leaks_into_the_base_model_does_not_fail_a_load(rig):

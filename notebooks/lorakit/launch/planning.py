@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lorasync.proxy.config import check_urls
+from lorasync.sync.checks import check_urls
 from lorasync.sync.courier import RECEIVER_FILE
 from lorasync.sync.receiver import SECRET_ENV
 

@@ -15,7 +15,6 @@ import uvloop
 from aiohttp import web
 from yarl import URL
 
-from lorasync.proxy.bodies import with_model
 from lorasync.proxy.command import allow_many_connections
 from lorasync.sync.replica import TRANSPORT_ERRORS, new_session
 
@@ -80,7 +79,7 @@ class Gateway:
             if kind == "reset":
                 return _hang_up(request)
             if kind == "base_model" and request.path.endswith("/completions"):
-                body = with_model(body, "")
+                body = msgspec.json.encode(msgspec.json.decode(body, type=dict) | {"model": ""})
             if self.bucket and request.path == "/v1/load_lora_adapter":
                 load = msgspec.json.decode(body, type=dict)
                 if load.get("lora_path"):
