@@ -11,6 +11,7 @@ ROLLOUT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/gene
 Prompt = list[int] | str
 _OptionalText = str | None
 _Fields = dict[str, msgspec.Raw]  # Raw keeps each value's bytes, a 63-bit seed's included
+_decoder = functools.cache(msgspec.json.Decoder)  # making one takes longer than a short body does
 
 
 class BadRequest(Exception):
@@ -68,7 +69,7 @@ class _Reply(msgspec.Struct):
 
 def decode(body: bytes, shape: Any, where: str = "") -> Any:
     try:
-        return msgspec.json.decode(body, type=shape)
+        return _decoder(shape).decode(body)
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"Invalid request body: {error}{where}") from None
 

@@ -3,7 +3,9 @@
 import argparse
 import asyncio
 import random
+from pathlib import Path
 from statistics import median
+from subprocess import check_output
 
 import aiohttp
 import msgspec
@@ -60,6 +62,9 @@ def cpu():
 
 def versus(other_python, rounds=40, count=320):
     """Against another checkout's proxy. Short rounds take turns, so that a busy machine slows both alike."""
+    results = {"command": "python tests/benchmarks/proxy_cost.py versus OTHER/.venv/bin/python"}
+    checkout = Path(other_python).parents[2]
+    results["other_commit"] = check_output(["git", "-C", checkout, "rev-parse", "--short", "HEAD"], text=True).strip()
     for prompt_tokens in (135, 4000):
         with routed("prefix", 2) as ours, routed("prefix", 2, other_python) as theirs:
             spent = {ours: [], theirs: []}
@@ -70,6 +75,8 @@ def versus(other_python, rounds=40, count=320):
                     spent[url, process].append(sum(process.cpu_times()[:2]) - before)
         here, there = (sum(seconds[1:]) / rounds / count * 1e6 for seconds in spent.values())  # the first warms up
         print(f"{prompt_tokens}-token prompts: {here:.0f} µs here, {there:.0f} µs there, {here / there:.3f} times")
+        results[f"{prompt_tokens}-token prompts"] = {"cpu_us": round(here), "other_cpu_us": round(there)}
+    save("proxy-versus", results)
 
 
 def memory():

@@ -1,12 +1,18 @@
-"""Cached prompt tokens as a share of one big replica's, and load balance, for each router on the same traffic."""
+"""Cached prompt tokens as a share of one big replica's, and load balance, for each router on the same traffic.
+
+Name some routers, such as `prefix`, to measure only those and keep the others' stored figures.
+"""
 
 import asyncio
+import json
 import random
+import sys
 from statistics import mean
 
 import aiohttp
 import uvloop
 
+from support import ROOT
 from support.results import save
 from support.routers import ROUTERS, routed
 
@@ -61,11 +67,11 @@ async def drive(url, in_flight, template=23, chat=False, turns=1):
 
 
 if __name__ == "__main__":
-    results = {}
+    stored, results = json.loads((ROOT / "data/runs/routing.json").read_text()), {}
     for name, scenario in SCENARIOS.items():
-        results[name] = {"setup": dict(scenario)}
+        results[name] = stored.get(name, {}) | {"setup": dict(scenario)}
         replicas = scenario.pop("replicas")
-        for router in ROUTERS:
+        for router in sys.argv[1:] or ROUTERS:
             with routed(router, replicas) as (url, _):
                 results[name][router] = uvloop.run(drive(url, **scenario))
             print(name, router, results[name][router], flush=True)
