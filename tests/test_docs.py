@@ -8,7 +8,7 @@ import pytest
 from lorakit.keys import Is, keys_that
 from lorakit.launch import Recipe
 from lorakit.launch.arguments import parser
-from lorakit.presets import PRESETS
+from lorakit.presets import PRESETS, for_a_real_model
 from lorakit.runfolder import read_run
 from support import ROOT
 
@@ -99,7 +99,11 @@ def test_each_key_has_its_own_row_with_its_default():
         key: field.default for key, field in Recipe.model_fields.items() if isinstance(field.default, int | float)
     }
     for key in numbers.keys() - in_prose - {"max_num_seqs"}:  # whose 0 means the engine's own
-        assert json.loads(rows[key].replace(",", "")) == numbers[key], key
+        assert json.loads(rows[key].removesuffix(" †")) == numbers[key], key
+
+    real = [*for_a_real_model("cpu").items(), *for_a_real_model("cuda").items()]
+    differing = {key for key, value in real if value != Recipe.model_fields[key].default}
+    assert {key for key, default in rows.items() if default.endswith("†")} == differing
 
 
 def test_troubleshooting_quotes_messages_that_the_code_has():
@@ -107,7 +111,7 @@ def test_troubleshooting_quotes_messages_that_the_code_has():
     code = "\n".join(source.read_text() for source in sources)
     symptoms = re.findall(r"^\| (`[^|]+) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     quotes = [quote for symptom in symptoms for quote in re.findall(r"`([^`]+)`", symptom)]
-    parts = [part.strip() for quote in quotes for part in re.split(r" S |: ", quote)]  # S stands for a number
+    parts = [part for quote in quotes for part in quote.split(": ")]
     assert len(parts) > 15 and [part for part in parts if part not in code] == []
 
 
