@@ -1,4 +1,4 @@
-"""Steers torch around its known faults on GPUs, Macs and WSL. Importing this does not import torch."""
+"""Steers torch around its known faults and slow paths. Importing this does not import torch."""
 
 import os
 import platform
@@ -26,6 +26,15 @@ def allocator_environment() -> dict[str, str]:
     if is_wsl or _ALLOCATOR in os.environ:
         return {}
     return {_ALLOCATOR: "expandable_segments:True"}
+
+
+def malloc_environment() -> dict[str, str]:
+    """For a process that runs a model on a CPU. Only Linux reads these, and the user's own settings win.
+
+    Otherwise every pass gives its tensors' memory back to the system, and the next has to ask for each page again.
+    """
+    settings = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 30}
+    return {name: os.environ.get(name, str(value)) for name, value in settings.items()}
 
 
 def head_chunk(vocabulary: int, device: str) -> int:

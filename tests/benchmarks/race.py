@@ -18,7 +18,7 @@ from lorakit.launch.task import load_task
 from lorakit.task.data import save_problems
 from lorakit.task.scores import summarise
 from support import ROOT
-from support.racing import freshness, kit, synchronous, taking_turns, timed_steps
+from support.racing import freshness, kit, synchronous, synchronous_with_our_kernels, taking_turns, timed_steps
 from support.results import save
 
 SEEDS, MOST_STEPS, EVERY, WINDOW = 3, 48, 2, 4
@@ -26,6 +26,7 @@ GOALS = {"stories": 0.7, "sums": 0.7}
 NEAR = 0.15  # checkpoints are scored from where the training reward is this far below the goal, until as far above it
 ARMS = {
     "synchronous": synchronous,
+    "synchronous, our kernels": synchronous_with_our_kernels,
     "smol": kit,
     "taking turns": taking_turns,
     "lookahead=2": partial(kit, lookahead=2, in_flight=48, queue_size=48),
@@ -60,7 +61,7 @@ def one(arm, goal, settings):
                 if result["held_out"][step] >= goal:
                     result |= {"steps": step, "seconds_to_goal": result["seconds"][step - 1]}
                     break
-        return result | ({} if arm == "synchronous" else freshness(out, result["steps"] or len(rewards)))
+        return result | ({} if arm.startswith("synchronous") else freshness(out, result["steps"] or len(rewards)))
 
 
 if __name__ == "__main__":

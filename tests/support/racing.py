@@ -20,6 +20,10 @@ def synchronous(out, preset, **settings):
     return [ROOT / "tests/support/synchronous.py", out]
 
 
+def synchronous_with_our_kernels(out, preset, **settings):
+    return [*synchronous(out, preset, **settings), "--our-kernels"]
+
+
 def kit(out, preset, program=("-m", "lorasync"), **settings):
     texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
     return [*program, "run", preset, "--out", out, *(f"--set={key}={text}" for key, text in texts.items())]

@@ -1,4 +1,7 @@
-"""TRL's synchronous GRPOTrainer on a prepared run folder's task, adapter and batch: synchronous.py OUT."""
+"""TRL's synchronous GRPOTrainer on a prepared run folder's task, adapter and batch: synchronous.py OUT.
+
+With `--our-kernels` after OUT, its layers and its head get the kit's faster products.
+"""
 
 import runpy
 import sys
@@ -50,5 +53,9 @@ trainer = GRPOTrainer(
     peft_config=LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear"),
     callbacks=[Announce()],
 )
+if "--our-kernels" in sys.argv:
+    from lorakit.train.cpu_step import speed_up_layers
+
+    speed_up_layers(trainer.model)
 trainer.remove_callback(PrinterCallback)
 trainer.train()

@@ -14,7 +14,7 @@ from .. import toys
 from ..cores import usable_cores
 from ..devices import find_card
 from ..recipe import Recipe
-from ..torch_quirks import allocator_environment
+from ..torch_quirks import allocator_environment, malloc_environment
 from ..vllm_flags import VLLM_ENV, flags, replica_flags, versions_behind
 from .memory import A_SMALL_CARD, shares
 
@@ -188,6 +188,8 @@ def _sharing(recipe: Recipe) -> dict[str, str]:
     env = {"OMP_NUM_THREADS": _threads(usable_cores() // (recipe.replicas + recipe.ranks))}
     if recipe.device == "cuda":  # tensors of ever new sizes leave gaps, which no other process on the card can use
         env |= allocator_environment()
+    if recipe.device == "cpu":
+        env |= malloc_environment()
     return env
 
 

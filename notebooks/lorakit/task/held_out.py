@@ -117,7 +117,9 @@ class Evaluator:
 
     def _tries(self, snapshot: Path) -> list[list[scores.Try]]:
         task = self._task = self._task or Task(self._recipe, self._chat)
-        work = remote.try_on_replicas(task, self._recipe, self._problems, self._server, snapshot)
+        work = remote.try_on_replicas(
+            task, self._recipe, self._problems, self._server, snapshot, self._at_once(snapshot)
+        )
         try:
             return asyncio.run(work)
         except Exception:
@@ -125,6 +127,12 @@ class Evaluator:
             task.close()
             self._task = None
             raise
+
+    def _at_once(self, snapshot: Path) -> int:
+        """While training goes on, it keeps most of the replicas. The last evaluation has them to itself."""
+        in_flight = self._recipe.in_flight
+        is_last = _step_of(snapshot) == self._recipe.steps
+        return in_flight if is_last else max(1, in_flight // 2)
 
     def _record(self, step: int, figures: Row, groups: list[list[scores.Try]]) -> None:
         rows = sorted([*self._rows, {"step": step, **figures}], key=lambda row: row["step"])

@@ -57,11 +57,11 @@ async def complete(
 
 
 async def try_on_replicas(
-    task: Task, recipe: Recipe, problems: Sequence[Problem], server: str, adapter: Path
+    task: Task, recipe: Recipe, problems: Sequence[Problem], server: str, adapter: Path, at_once: int
 ) -> list[list[Try]]:
     """Each problem's tries with this adapter, which is loaded for the purpose.
 
-    `recipe` is the held-out one.
+    `recipe` is the held-out one, and `at_once` is how many rollouts may be in flight.
     """
     # Never a name like TRL's: a retired one of those gets newer weights.
     name = f"lorasync-eval-{secrets.token_hex(4)}-once"
@@ -71,7 +71,7 @@ async def try_on_replicas(
             load = {"lora_name": name, "lora_path": str(adapter)}
             await _post(session, f"{server}/v1/load_lora_adapter", load)
             one_try = functools.partial(complete, session, server, recipe, name, stops=task.chat.stops)
-            groups = await _play_all(task, recipe, problems, functools.partial(_patiently, one_try))
+            groups = await _play_all(task, recipe, problems, functools.partial(_patiently, one_try), at_once)
         finally:
             with contextlib.suppress(RunError, aiohttp.ClientError, OSError):
                 await _post(session, f"{server}/v1/unload_lora_adapter", {"lora_name": name})
@@ -79,10 +79,9 @@ async def try_on_replicas(
 
 
 async def _play_all(
-    task: Task, recipe: Recipe, problems: Sequence[Problem], generate: Generate
+    task: Task, recipe: Recipe, problems: Sequence[Problem], generate: Generate, at_once: int
 ) -> list[list[Conversation]]:
-    # Half as many as training has in flight, so that training keeps most of the replicas.
-    lanes = asyncio.Semaphore(max(1, recipe.in_flight // 2))
+    lanes = asyncio.Semaphore(at_once)
 
     async def play(problem: Problem) -> Conversation:
         async with lanes:
