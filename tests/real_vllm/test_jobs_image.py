@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lorakit.launch.jobs import shipping, specs, vllm_parser
 from lorakit.presets import PRESETS
 from lorasync.sync.courier import RECEIVER_FILE
 from support import TOY_ON_JOBS
+from support.by_hand import FOLDER
 from support.stand_in_image import make_image
 
 pytestmark = pytest.mark.vllm
@@ -25,13 +27,15 @@ def output(*command, **options):
     return done.stdout
 
 
-def test_vllms_own_parser_accepts_every_presets_replica_command():
+def test_vllms_own_parser_accepts_the_replica_command_of_every_preset_and_of_by_hand():
     commands = [job["command"] for name in PRESETS for job in plan(load_recipe(name)).get("jobs", [])[1:-1]]
     commands.append(plan(load_recipe("run5", transport="direct"))["jobs"][1]["command"])
+    by_hand = runpy.run_path(FOLDER / "launch.py")["VLLM"].split()
+    commands.append(["vllm", "serve", "Qwen/Qwen2.5-Math-1.5B", *by_hand, "--seed", "1"])
     program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", "-c", PARSE, vllm_parser.__file__]
     said = output(*program, input=json.dumps(commands), env=os.environ | {"PYTHONPATH": str(RECEIVER_FILE.parent)})
     parsed = [line for line in said.splitlines() if line.startswith("ok  ")]
-    assert len(parsed) == len(commands) >= 18
+    assert len(parsed) == len(commands) >= 19
     for command, line in zip(commands, parsed, strict=True):
         assert f"would serve {command[command.index('serve') + 1]} with" in line
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from lorakit.analysis import diagnose, load_run
 from lorakit.local import toy
 from lorasync.sync.strength import strength
 from support import ROOT
@@ -16,7 +17,13 @@ from support.commands import Command
 pytestmark = pytest.mark.vllm
 
 STEPS = 4
-ON_A_CPU = "import runpy, trl_1_20; trl_1_20.run_on_a_cpu(); runpy.run_path('train.py', run_name='__main__')"
+ON_A_CPU = """
+import json, pathlib, runpy, trl_1_20
+trl_1_20.run_on_a_cpu()
+script = runpy.run_path("train.py", run_name="__main__")
+events = list(script["proxy"].records.events)
+pathlib.Path(script["config"].output_dir, "events.json").write_text(json.dumps(events))
+"""
 FLAGS = "--use_cpu --bf16 false --dtype float32 --token_budget 512 --max_concurrent_rollouts 16"
 
 
@@ -40,3 +47,10 @@ def test_two_of_them_share_one_replica_and_one_never_gets_the_others_weights(vll
     differences = [row["sampling/sampling_logp_difference/mean"] for row in history]
     assert len(differences) == STEPS and max(differences) < 1e-5
     assert strength(tmp_path / f"learning/checkpoint-{STEPS}") > 0.01
+
+    # Each published in the background: only the first version came with a pause, and the last was served.
+    events = json.loads((tmp_path / "learning/events.json").read_text())
+    published = [event["name"] for event in events if event["event"] == "published"]
+    assert [event["event"] for event in events].count("pause") == 1
+    assert published[-1] == f"trl-policy-v{STEPS + 1}" and "sync/versions_behind" in history[-1]
+    assert diagnose(load_run(tmp_path / "learning")).missing == []

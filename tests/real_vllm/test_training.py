@@ -11,7 +11,6 @@ from lorakit.launch.services import TOKEN_ENV
 from lorakit.local import toy
 from lorakit.runfolder import is_complete, read_rows
 from lorasync.proxy import Proxy, ProxyConfig
-from support import ROOT
 from support.adapters import random_adapter
 from support.commands import Command, run_arguments
 
@@ -29,16 +28,12 @@ def test_the_tool_toy_trains_on_a_real_replica_in_bfloat16_with_direct_delivery(
     assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 4]
 
 
-@pytest.mark.parametrize(
-    ("transport", "background"),
-    [("direct", []), ("bucket", [ROOT / "lib/background.py"])],
-    ids=["stock", "background"],
-)
-async def test_trl_1_20_trains_through_the_proxy(vllm_fleet, vllm_bucket, tmp_path, transport, background):
-    out = (vllm_bucket if transport == "bucket" else tmp_path) / "run"
-    async with Proxy(ProxyConfig(vllm_fleet.gateways, TOKEN_ENV, sync="pause", transport=transport)) as proxy:
+async def test_trl_1_20_trains_through_the_proxy(vllm_fleet, vllm_bucket, tmp_path):
+    """With TRL's own pause and sync. test_readme_script.py has the background sync."""
+    out = vllm_bucket / "stock"
+    async with Proxy(ProxyConfig(vllm_fleet.gateways, TOKEN_ENV, sync="pause")) as proxy:
         program = [os.environ["LORASYNC_VLLM_PYTHON"], "-P", str(Path(__file__).with_name("trl_1_20.py"))]
-        arguments = [toy.MODEL, toy.TRAIN, proxy.url, out, *background]
+        arguments = [toy.MODEL, toy.TRAIN, proxy.url, out]
         with Command(tmp_path / "log", *arguments, program=program, env={"OMP_NUM_THREADS": "1"}) as command:
             assert await asyncio.to_thread(command.finish) == 0, command.output
     assert "/metrics" not in command.output  # it warns when it cannot size its concurrency from them
@@ -47,8 +42,7 @@ async def test_trl_1_20_trains_through_the_proxy(vllm_fleet, vllm_bucket, tmp_pa
     assert diagnose(load_run(out)).missing == []
     published = [event["name"] for event in proxy.records.events if event["event"] == "published"]
     pauses = sum(event["event"] == "pause" for event in proxy.records.events)
-    assert published[-1] == "trl-policy-v9" and (pauses == 1 if background else pauses == len(published) == 9)
-    assert ("sync/versions_behind" in history[-1]) == bool(background)
+    assert published[-1] == "trl-policy-v9" and pauses == len(published) == 9
     assert all(proxy.records.counts["cached_tokens", replica] for replica in (0, 1))
 
 

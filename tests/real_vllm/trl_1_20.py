@@ -1,9 +1,5 @@
-"""A stock TRL 1.20 script, run in the vLLM environment. Only its GPU attention kernel is swapped for a CPU's.
+"""A stock TRL 1.20 script, run in the vLLM environment. Only its GPU attention kernel is swapped for a CPU's."""
 
-A fifth argument names a copy of background.py, to publish with.
-"""
-
-import runpy
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -36,7 +32,7 @@ def run_on_a_cpu():
 
 
 if __name__ == "__main__":
-    model, problems, server, out, *background = sys.argv[1:]
+    model, problems, server, out = sys.argv[1:]
     run_on_a_cpu()
     tokenizer = AutoTokenizer.from_pretrained(model)
     fields = {"content": {"close": "<|im_end|>", "content": "text"}}
@@ -63,6 +59,4 @@ if __name__ == "__main__":
         processing_class=tokenizer,
         peft_config=LoraConfig(r=1, lora_alpha=2, target_modules="all-linear"),
     )
-    if background:
-        runpy.run_path(background[0])["publish_in_background"](trainer)
     trainer.train()
