@@ -226,3 +226,16 @@ def _groups(rng: Random) -> Arguments:
 @tried_on(_groups)
 def signal_share(groups: list[list[float]]) -> float:
     return sum(len(set(rewards)) > 1 for rewards in groups) / len(groups)
+
+
+# Notebook 13
+
+
+def _right_or_wrong(rng: Random) -> Arguments:
+    size = rng.randint(2, 3)
+    return ([_numbers(rng, 0, 1, size) for _ in range(rng.randint(1, 4))],)
+
+
+@tried_on(_right_or_wrong)
+def stuck_share(groups: list[list[int]]) -> float:
+    return sum(not any(rewards) for rewards in groups) / len(groups)

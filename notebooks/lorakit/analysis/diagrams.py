@@ -33,6 +33,7 @@ COURSE = (
     Stop("fresh"),
     Stop("tools", ("trainer", "replica")),
     Stop("real model"),
+    Stop("ship"),
 )
 FIRST_BEYOND = 9  # the first notebook that goes beyond the published system
 

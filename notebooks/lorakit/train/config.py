@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,8 @@ def check_trl_table(recipe: Recipe) -> None:
             raise InputError(f"trl.{name}={value!r}: {error.errors()[0]['msg']}.") from None
     here = recipe.model_copy(update={"trl": recipe.trl | {"tf32": None}})  # the trainer may have a GPU
     try:
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory() as out, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")  # TRL's name, not the user's
             grpo_config(here, Path(out), "http://localhost", gpu=False)
         get_reporting_integration_callbacks(recipe.trackers)
     except (ValueError, TypeError) as error:

@@ -42,9 +42,12 @@ def _as_tree(row: list[int], positions: list[int]) -> tuple[list[int], np.ndarra
     """The tree's tokens, which of them each one sees, and where in the tree each token of the row is."""
     nodes: dict[tuple[int, int], int] = {}  # by parent and token
     places: list[int] = []
-    for token, position in zip(row, positions, strict=True):
+    for token, position, next_position in zip(row, positions, [*positions[1:], 0], strict=True):
         parent = places[-1] if position else _NO_PARENT
-        places.append(nodes.setdefault((parent, token), len(nodes)))
+        if position and not next_position:  # a sample's last token predicts nothing, so it needs no place of its own
+            places.append(parent)
+        else:
+            places.append(nodes.setdefault((parent, token), len(nodes)))
     visible = np.eye(len(nodes), dtype=bool)
     for (parent, _), node in nodes.items():
         if parent != _NO_PARENT:
