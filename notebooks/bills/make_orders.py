@@ -22,15 +22,11 @@ REMARKS = {
         "Wrap them for {} euros.",
         "Postage is {} euros extra.",
         "There is a fee of {} euros.",
-        "The box costs {} euros.",
-        "Insure them for {} euros.",
         "Tax comes to {} euros.",
     ],
     "-{}": [
         "I have a voucher for {} euros.",
         "Take {} euros off.",
-        "I already paid {} euros.",
-        "Use my credit of {} euros.",
         "My discount is {} euros.",
         "Deduct {} euros.",
         "My coupon is worth {} euros.",
@@ -43,8 +39,6 @@ REMARKS = {
         "I am in room {}.",
         "I need them in {} days.",
         "My son is turning {}.",
-        "Ring the bell {} times.",
-        "We are on floor {}.",
     ],
 }
 
@@ -86,6 +80,6 @@ if __name__ == "__main__":
     chance = random.Random(0)
     training = orders(600, False, chance)
     one_for_each_remark = {order["remark"]: order for order in reversed(training)}
-    write("examples.csv", list(one_for_each_remark.values()), ["prompt", "formula"])
+    write("examples.csv", [*one_for_each_remark.values(), *training[-6:]], ["prompt", "formula"])
     write("orders.csv", training, ["prompt", "total"])
     write("held_out.csv", orders(200, True, chance), ["prompt", "total"])
