@@ -136,7 +136,8 @@ class Broadcast:
         reasons = []
         for replica in self._fleet.replicas:
             copy = version.copies.get(replica) if version else None
-            if not replica.up:
+            is_barred = copy and copy.state == CopyState.BARRED  # which outlasts an outage
+            if not replica.up and not is_barred:
                 reasons.append(f"{replica}: {replica.why_down}")
             elif not version or not copy:
                 reasons.append(f"{replica}: it does not hold it yet")
