@@ -26,7 +26,7 @@ def test_held_out_orders_share_no_goods_and_no_wording_with_training():
     assert not set(script["wordings"](True)) & set(script["wordings"](False))
     assert not set(script["GOODS"]) & set(script["HELD_OUT_GOODS"])
     remarks = {re.sub(r"\d", "", row["prompt"].partition(". ")[2]) for row in rows("examples.csv")}
-    assert len(remarks) == 18  # as the notebook says
+    assert len(remarks) == 12  # as the notebook says
 
 
 def test_every_example_earns_the_reward_and_no_trick_does():

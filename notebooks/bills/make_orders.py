@@ -79,7 +79,10 @@ def write(name: str, rows: list[dict[str, str | int]], columns: list[str]) -> No
 if __name__ == "__main__":
     chance = random.Random(0)
     training = orders(600, False, chance)
-    one_for_each_remark = {order["remark"]: order for order in reversed(training)}
-    write("examples.csv", [*one_for_each_remark.values(), *training[-6:]], ["prompt", "formula"])
+    # A few examples never show everything. These show four remarks of each kind, twice each.
+    shown = [remark for some in REMARKS.values() for remark in some[:4]]
+    pairs = [[order for order in training if order["remark"] == remark][:2] for remark in shown]
+    examples = [order for order in training if any(order in pair for pair in pairs)]
+    write("examples.csv", examples, ["prompt", "formula"])
     write("orders.csv", training, ["prompt", "total"])
     write("held_out.csv", orders(200, True, chance), ["prompt", "total"])

@@ -102,8 +102,10 @@ def supervised(seed, out, lengths=LENGTHS, **changes):
 def baseline(out):
     rows = supervised(0, out / "0")
     for seed in SEEDS[1:]:
-        rows += supervised(seed, out / str(seed), LENGTHS[2:])
-    return rows + supervised(0, out / "wide", LENGTHS[2:], rank=16, alpha=16)
+        rows += supervised(seed, out / str(seed), LENGTHS[-2:])
+    for seed in SEEDS:
+        rows += supervised(seed, out / f"wide-{seed}", LENGTHS[-1:], rank=16, alpha=16)
+    return rows
 
 
 if __name__ == "__main__":
