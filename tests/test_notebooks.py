@@ -21,7 +21,8 @@ from support.notebooks import FOLDER, NOTEBOOKS, broken_claims, cells_of, execut
 
 WITH_A_TEST_OF_THEIR_OWN = ("00", "02", "03", "04", "06", "08", "12")
 HOLD_NO_SERVERS_OR_FILES = ("01", "06", "07")
-SHORTER = {"10_fresh_rollouts": {"STEPS": 12}}  # where no claim needs the whole run
+# Where no claim needs the whole run.
+SHORTER = {"10_fresh_rollouts": {"STEPS": 12}, "13_ship_a_model": {"WARM_STEPS": 12}}
 LAST_RELEASE = "1c6caf0"
 long = pytest.mark.skipif(not os.environ.get("LORASYNC_LONG_TESTS"), reason="set LORASYNC_LONG_TESTS=1")
 
@@ -222,7 +223,7 @@ def test_no_cell_ends_in_a_bare_assertion(name):
 
 
 def test_none_is_missing():
-    assert len(NOTEBOOKS) >= 13
+    assert len(NOTEBOOKS) >= 14
     assert [int(name[:2]) for name in NOTEBOOKS] == list(range(len(NOTEBOOKS)))
 
 

@@ -5,8 +5,30 @@ import itertools
 import random
 from pathlib import Path
 
-GOODS = ["mugs", "pens", "hats", "cakes", "books", "lamps", "socks", "towels", "plates", "candles", "shirts", "pizzas"]
-HELD_OUT_GOODS = ["kites", "bowls", "scarves", "melons", "rugs", "clocks", "ropes", "spoons"]
+GOODS = [
+    "mugs",
+    "pens",
+    "hats",
+    "cakes",
+    "books",
+    "lamps",
+    "socks",
+    "towels",
+    "plates",
+    "candles",
+    "shirts",
+    "pizzas",
+]
+HELD_OUT_GOODS = [
+    "kites",
+    "bowls",
+    "scarves",
+    "melons",
+    "rugs",
+    "clocks",
+    "ropes",
+    "spoons",
+]
 PURCHASES = [
     "{count} {goods} at {price} euros each.",
     "I want {count} {goods}, {price} euros apiece.",
@@ -54,7 +76,9 @@ def wordings(held_out: bool) -> list[tuple[str, str, str]]:
     ]
 
 
-def orders(how_many: int, held_out: bool, chance: random.Random) -> list[dict[str, str | int]]:
+def orders(
+    how_many: int, held_out: bool, chance: random.Random
+) -> list[dict[str, str | int]]:
     made: dict[str, dict[str, str | int]] = {}
     choices = wordings(held_out)
     while len(made) < how_many:
@@ -65,13 +89,20 @@ def orders(how_many: int, held_out: bool, chance: random.Random) -> list[dict[st
         total = count * price + int(effect.format(number) or 0)
         if total > 0:
             formula = f"{count}*{price}{effect.format(number)}"
-            made[prompt] = {"prompt": prompt, "total": total, "formula": formula, "remark": remark}
+            made[prompt] = {
+                "prompt": prompt,
+                "total": total,
+                "formula": formula,
+                "remark": remark,
+            }
     return list(made.values())
 
 
 def write(name: str, rows: list[dict[str, str | int]], columns: list[str]) -> None:
     with Path(__file__).with_name(name).open("w", newline="") as file:
-        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+        writer = csv.DictWriter(
+            file, columns, extrasaction="ignore", lineterminator="\n"
+        )
         writer.writeheader()
         writer.writerows(rows)
 
@@ -81,7 +112,10 @@ if __name__ == "__main__":
     training = orders(600, False, chance)
     # A few examples never show everything. These show four remarks of each kind, twice each.
     shown = [remark for some in REMARKS.values() for remark in some[:4]]
-    pairs = [[order for order in training if order["remark"] == remark][:2] for remark in shown]
+    pairs = [
+        [order for order in training if order["remark"] == remark][:2]
+        for remark in shown
+    ]
     examples = [order for order in training if any(order in pair for pair in pairs)]
     write("examples.csv", examples, ["prompt", "formula"])
     write("orders.csv", training, ["prompt", "total"])
