@@ -36,8 +36,8 @@ def snapshot(model: Any, adapter: str, device: torch.device) -> dict[str, torch.
     whole = {}
     for name, value in model.state_dict().items():
         if "lora_" in name and f".{adapter}." in name:
-            # NCCL cannot gather a shard that was offloaded to the CPU.
-            whole[name] = value.to(device).full_tensor() if isinstance(value, DTensor) else value
+            is_shard = isinstance(value, DTensor)  # NCCL cannot gather one that is on the CPU
+            whole[name] = value.to(device).full_tensor() if is_shard else value
     # Left to itself, PEFT asks the Hub whether the vocabulary has changed.
     named = get_peft_model_state_dict(model, whole, adapter, save_embedding_layers=False)
     return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in named.items()}

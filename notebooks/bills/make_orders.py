@@ -1,4 +1,4 @@
-"""Makes up the orders of notebook 13, and writes the three CSV files beside this one."""
+"""Makes up the orders of notebook 13, and writes the three CSV files here."""
 
 import csv
 import itertools
@@ -36,7 +36,7 @@ PURCHASES = [
     "Send {count} {goods} for {price} euros each.",
     "At {price} euros each, I will take {count} {goods}.",
 ]
-# What a remark does to the bill: it adds its number, takes it off, or has nothing to do with it.
+# Each key says what its remarks do to the bill. The last kind does nothing.
 REMARKS = {
     "+{}": [
         "Delivery is {} euros.",
@@ -66,7 +66,7 @@ REMARKS = {
 
 
 def wordings(held_out: bool) -> list[tuple[str, str, str]]:
-    """Each remark follows four of the purchases in training, and the fifth only in the held-out set."""
+    """Training pairs each remark with four purchases. The fifth is held out."""
     remarks = [(remark, effect) for effect, some in REMARKS.items() for remark in some]
     pairs = itertools.product(enumerate(PURCHASES), enumerate(remarks))
     return [
@@ -85,7 +85,8 @@ def orders(
         purchase, remark, effect = chance.choice(choices)
         count, price, number = chance.sample(range(2, 10), 3)
         goods = chance.choice(HELD_OUT_GOODS if held_out else GOODS)
-        prompt = f"{purchase.format(count=count, price=price, goods=goods)} {remark.format(number)}"
+        bought = purchase.format(count=count, price=price, goods=goods)
+        prompt = f"{bought} {remark.format(number)}"
         total = count * price + int(effect.format(number) or 0)
         if total > 0:
             formula = f"{count}*{price}{effect.format(number)}"
@@ -110,7 +111,7 @@ def write(name: str, rows: list[dict[str, str | int]], columns: list[str]) -> No
 if __name__ == "__main__":
     chance = random.Random(0)
     training = orders(600, False, chance)
-    # A few examples never show everything. These show four remarks of each kind, twice each.
+    # A few examples never show everything. These show 12 remarks, twice each.
     shown = [remark for some in REMARKS.values() for remark in some[:4]]
     pairs = [
         [order for order in training if order["remark"] == remark][:2]
