@@ -5,8 +5,7 @@
 
 TRL keeps one version number, and this keeps two. The trainer's moves at every snapshot, as it would
 with a pause, so TRL's staleness rule drops the same ages in optimiser steps. The rollout worker's
-moves only once a version is served. A snapshot that is overtaken while it waits is never published,
-and leaves a gap in the names.
+moves only once a version is served. A snapshot that is overtaken while it waits is never published.
 """
 
 import shutil

@@ -28,7 +28,7 @@ NOISE_16_BIT = 0.15
 IDENTICAL = 1e-5  # the same request in another batch differs by about 1e-6 in float32
 MUST_SHOW = 0.01  # no rounding hides an adapter of this `strength`
 
-_Logprobs = object_with("top_logprobs", tuple[dict[str, float]])
+_Logprobs = object_with("top_logprobs", tuple[dict[str, float | None]])
 _Choice = object_with("logprobs", _Logprobs)
 _Scored = object_with("choices", tuple[_Choice])  # type: ignore[valid-type]
 
@@ -155,7 +155,8 @@ async def _score(replica: Replica, model: str, text: str, timeout_s: float) -> l
         scored = await replica.ask("POST", "/v1/completions", _Scored, body=body, timeout=timeout_s)
     except Trouble as trouble:
         raise Trouble(f"the policy check's {trouble}", trouble.status) from trouble
-    return list(scored.choices[0].logprobs.top_logprobs[0].values())
+    top = scored.choices[0].logprobs.top_logprobs[0].values()
+    return [float("nan") if each is None else each for each in top]  # a diverged adapter gives null
 
 
 def judge(probes: Mapping[Replica, Probe]) -> dict[Replica, str]:
