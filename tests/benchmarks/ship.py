@@ -55,17 +55,17 @@ def figures_of(run):
     first, last = read_rows(run / EVAL)
     replies = {(row["step"], row["problem"]): row for row in read_rows(run / EVAL_ROLLOUTS)}
     pairs = [(row, replies[last["step"], problem]) for (step, problem), row in replies.items() if not step]
-    shown = [
-        [before["prompt"].rpartition("user: ")[2], before["completion"], after["completion"], after["reward"]]
+    mended = [
+        [before["prompt"].rpartition("user: ")[2], before["completion"], after["completion"]]
         for before, after in pairs
-        if not (before["reward"] and after["reward"])
+        if after["reward"] and not before["reward"]
     ]
     return {
         "warm_start": round(first["reward"], 3),
         "after_rl": round(last["reward"], 3),
         "after_rl_se": round(last["reward_se"], 3),
         "reward": [round(row["reward"], 3) for row in read_rows(run / METRICS)],
-        "mended": [row[:3] for row in shown if row[3]][:4],
+        "mended": mended[:4],
     }
 
 
