@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from .sizes import GB, MOST_PACKED_GB
+
 LEAST_WEIGHTS = 1 << 16  # with fewer, calling oneDNN takes longer than it saves
+_USUAL_ROWS = 16  # a hint for packing. Any number of rows works
 
 
 @functools.cache
@@ -26,8 +29,8 @@ def suits_onednn(weight: Tensor) -> bool:
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`. Where a gradient may be needed, call `frozen_product`."""
-    if not torch.compiler.is_compiling() and suits_onednn(weight) and rows.numel():
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if not torch.compiler.is_compiling() and suits_onednn(weight):
+        return _onednn_product(rows, weight, bias)
     return linear(rows, weight, bias)
 
 
@@ -49,14 +52,32 @@ class _FrozenProduct(torch.autograd.Function):
         return product(by_output, ctx.weight.T), None, None
 
 
-def use_onednn(model: nn.Module, *, few_rows: bool = False) -> None:
-    """Route the model's frozen linear layers through `frozen_product`.
+def use_onednn(model: nn.Module) -> None:
+    """Route the model's frozen linear layers through `frozen_product`."""
+    for layer in _suited_layers(model):
+        vars(layer)["forward"] = functools.partial(frozen_product, weight=layer.weight, bias=layer.bias)
 
-    With `few_rows`, as in generation, reading the weights takes most of the time. They are then stored by column,
-    which is the order that oneDNN reads them in. Their values and shapes stay.
+
+def use_onednn_to_generate(model: nn.Module) -> None:
+    """`use_onednn`, for a model that needs no gradients and gets few rows at a time.
+
+    Reading the weights then takes most of the time. So a small model gets a packed copy of them, in the order in which
+    oneDNN reads them. The originals stay, since some models read `layer.weight` themselves.
     """
-    for layer in model.modules():
-        if type(layer) is nn.Linear and not layer.weight.requires_grad and suits_onednn(layer.weight):
-            if few_rows:
-                layer.weight.data = layer.weight.T.contiguous().T
-            vars(layer)["forward"] = functools.partial(frozen_product, weight=layer.weight, bias=layer.bias)
+    if sum(weight.nbytes for weight in model.parameters()) > MOST_PACKED_GB * GB:
+        use_onednn(model)
+        return
+    for layer in _suited_layers(model):
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
+        vars(layer)["forward"] = functools.partial(_onednn_product, weight=packed, bias=layer.bias)
+
+
+def _suited_layers(model: nn.Module) -> list[nn.Linear]:
+    linear_layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    return [layer for layer in linear_layers if not layer.weight.requires_grad and suits_onednn(layer.weight)]
+
+
+def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not rows.numel():  # as for an expert that no token chose. oneDNN would raise
+        return rows.new_empty(*rows.shape[:-1], weight.shape[0])
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

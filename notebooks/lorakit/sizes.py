@@ -8,6 +8,7 @@ from .keys import Recipe
 
 GB = 1e9
 OVERHEAD_GB = 2  # CUDA's context, workspaces and one chunk of logits
+MOST_PACKED_GB = 2  # on a CPU, the embedded engine keeps a second copy of weights up to this size: see products.py
 
 
 class ModelSize(NamedTuple):

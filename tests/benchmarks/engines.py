@@ -21,7 +21,7 @@ from lorakit.cores import usable_cores
 from lorakit.launch import load_recipe, services
 from lorakit.launch.fleet import find_vllm
 from lorakit.launch.processes import Processes, free_ports
-from lorakit.products import product
+from lorakit.products import use_onednn_to_generate
 from support.adapters import random_adapter
 from support.as_gguf import convert
 from support.results import save
@@ -104,24 +104,26 @@ def limits(policy):
     wait for memory.
     """
     layers = [layer for name, layer in policy.named_modules() if type(layer) is torch.nn.Linear and "lora_" not in name]
-    *body, head = [layer.weight.detach().T.contiguous().T for layer in layers]
+    *body, head = layers
+    large = torch.nn.Linear(2048, 2048, bias=False)
+    use_onednn_to_generate(torch.nn.ModuleList([*layers, large]).requires_grad_(False))
 
-    def best_s(weights, rows):
-        inputs = {weight.shape[1]: torch.randn(rows, weight.shape[1]) for weight in weights}
+    def best_s(layers, rows):
+        inputs = {layer.in_features: torch.randn(rows, layer.in_features) for layer in layers}
         times = []
         for _ in range(4):
             started = time.perf_counter()
-            for weight in weights:
-                product(inputs[weight.shape[1]], weight)
+            for layer in layers:
+                layer.forward(inputs[layer.in_features])
             times.append(time.perf_counter() - started)
         return min(times)
 
-    peak = 2 * 2048**3 / best_s([torch.randn(2048, 2048)], 2048)
+    peak = 2 * 2048**3 / best_s([large], 2048)
     result = {"peak_gflops": round(peak / 1e9), "at_peak": {}, "products_alone": {}}
-    body_size = sum(weight.numel() for weight in body)
+    body_size = sum(layer.weight.numel() for layer in body)
     for width in WIDTHS:
         prompt_rows, replies = width // GROUP * PROMPT_TOKENS, width * REPLY_TOKENS
-        flops = 2 * (body_size * (prompt_rows + replies) + head.numel() * replies)
+        flops = 2 * (body_size * (prompt_rows + replies) + head.weight.numel() * replies)
         result["at_peak"][width] = round(replies / (flops / peak))
         seconds = best_s(body, prompt_rows) + REPLY_TOKENS * best_s([*body, head], width)
         result["products_alone"][width] = round(replies / seconds)

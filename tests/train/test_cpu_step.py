@@ -56,11 +56,15 @@ def test_probabilities_and_gradients_equal_trls(tmp_path, uses_onednn, model_typ
     assert any("mkldnn" in event.key for event in profile.key_averages()) == uses_onednn
 
 
-@pytest.mark.parametrize("shape", [(0, 8), (5, 8), (2, 3, 8), (8,)])
-def test_a_layer_gives_what_it_gave_for_any_shape_of_input(uses_onednn, shape):
+@pytest.mark.parametrize("most_packed_gb", [0, 1])
+@pytest.mark.parametrize("shape", [(0, 8), (5, 8), (300, 8), (2, 3, 8), (8,)])
+def test_a_layer_gives_what_it_gave_for_any_shape_of_input(uses_onednn, monkeypatch, shape, most_packed_gb):
+    monkeypatch.setattr(products, "MOST_PACKED_GB", most_packed_gb)
     layer = torch.nn.Linear(8, 6).requires_grad_(False)
     rows = torch.randn(*shape, 2)[..., 0]  # not contiguous
     expected, weight = layer(rows), layer.weight.clone()
-    products.use_onednn(layer, few_rows=True)
+    products.use_onednn_to_generate(layer)
     torch.testing.assert_close(layer(rows), expected)
     assert layer.weight.equal(weight)
+    if uses_onednn:
+        assert layer.forward.keywords["weight"].is_mkldnn == bool(most_packed_gb)

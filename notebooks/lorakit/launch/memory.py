@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..devices import T4_GENERATION, Card
 from ..errors import InputError
 from ..recipe import Recipe
-from ..sizes import GB, OVERHEAD_GB, ModelSize, size_for, trainer_gb
+from ..sizes import GB, MOST_PACKED_GB, OVERHEAD_GB, ModelSize, size_for, trainer_gb
 
 ENGINE_OVERHEAD_GB = 1  # the embedded engine captures no graphs
 A_SMALL_CARD = Card("a T4", 16, generation=T4_GENERATION)  # what a plan assumes where the device is missing
@@ -33,6 +33,8 @@ def shares(recipe: Recipe, card: Card) -> Shares | None:
     weights_gb = width * size.parameters / GB
     token_bytes = width * size.cache_bytes // 2
     empty_gb = weights_gb + (OVERHEAD_GB if recipe.engine == "vllm" else ENGINE_OVERHEAD_GB)
+    if recipe.engine != "vllm" and recipe.device == "cpu" and weights_gb <= MOST_PACKED_GB:
+        empty_gb += weights_gb
 
     # A cache holds every rollout at full length, if the trainer leaves room for that, and two at the least.
     room_gb = (card.gb - training_gb) / recipe.replicas - empty_gb

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ... import torch_quirks
-from ...products import use_onednn
+from ...products import use_onednn_to_generate
 from ...task.replies import load_tokenizer
 from ...threads import Threads
 from . import attention
@@ -93,7 +93,7 @@ class Engine:
             use_kernels=False,  # they would come from the Hub, unpinned
         )
         self.model = model.to(config.device).eval().requires_grad_(False)
-        use_onednn(self.model, few_rows=True)
+        use_onednn_to_generate(self.model)
         blocks = max(config.num_gpu_blocks_override, -(-config.max_model_len // config.block_size))
         self.pool = BlockPool(blocks, config.block_size)
         self._cache = attention.PagedCache(blocks * config.block_size, config.device)
