@@ -1,11 +1,10 @@
 """Races TRL's synchronous trainer to a held-out score, with SmolLM2-135M-Instruct on two tasks.
 
 Both sides get the preset `smol`'s batch, adapter and learning rate, the same problems in order, and both cores.
-The held-out set is scored afterwards, at each checkpoint. `--arms` runs some of the arms and keeps the others' results.
+Checkpoints are scored on the held-out set, off the clock. The arms alternate, so that a slow hour slows them all.
 """
 
 import argparse
-import json
 import random
 import tempfile
 from functools import partial
@@ -17,13 +16,12 @@ from lorakit.launch.scoring import try_in_this_process
 from lorakit.launch.task import load_task
 from lorakit.task.data import save_problems
 from lorakit.task.scores import summarise
-from support import ROOT
 from support.racing import freshness, kit, synchronous, synchronous_with_our_kernels, taking_turns, timed_steps
 from support.results import save
 
 SEEDS, MOST_STEPS, EVERY, WINDOW = 3, 48, 2, 4
 GOALS = {"stories": 0.7, "sums": 0.7}
-NEAR = 0.15  # checkpoints are scored from where the training reward is this far below the goal, until as far above it
+NEAR = 0.15  # checkpoints are scored from where the training reward is this far below the goal
 ARMS = {
     "synchronous": synchronous,
     "synchronous, our kernels": synchronous_with_our_kernels,
@@ -45,37 +43,54 @@ def sums(folder):
     return files | {"reward": reward, "system_prompt": "Be brief.", "learning_rate": 1e-3, "max_tokens": 16}
 
 
+class Judge:
+    """Scores a run's checkpoints in order, until one reaches the goal."""
+
+    def __init__(self, out, goal, held_out):
+        self.out, self.goal, self.held_out = out, goal, held_out
+        self.task = load_task(held_out, lambda _: None)
+        self.scores, self.winning_step = {}, None
+
+    def is_worth_a_look(self, rewards):
+        has_a_new_checkpoint = len(rewards) % EVERY == 1  # a step is printed before it is saved
+        return has_a_new_checkpoint and mean(rewards[-WINDOW:]) > self.goal
+
+    def has_a_winner(self, rewards):
+        for step in range(max(self.scores, default=0) + EVERY, len(rewards), EVERY):
+            if not self.scores and mean(rewards[max(0, step - 2) : step + 2]) <= self.goal - NEAR:
+                continue
+            groups = try_in_this_process(
+                self.held_out, self.task, self.held_out.model, self.out / f"checkpoint-{step}", 2
+            )
+            self.scores[step] = round(summarise(groups)["reward"], 3)
+            if self.scores[step] >= self.goal:
+                self.winning_step = step
+                return True
+        return False
+
+
 def one(arm, goal, settings):
     held_out = load_recipe("smol", **settings).held_out
-    task = load_task(held_out, lambda _: None)
     settings |= {"eval_dataset": "", "steps": MOST_STEPS, "checkpoint_every": EVERY, "keep_checkpoints": 0}
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
+        judge = Judge(out, goal, held_out)
         command = ARMS[arm](out, "smol", keep_rollouts="all", **settings)
-        result = timed_steps(command, lambda rewards: len(rewards) >= WINDOW and mean(rewards[-WINDOW:]) > goal + NEAR)
-        rewards, result["held_out"], result["steps"] = result["rewards"], {}, None
-        for step in range(EVERY, len(rewards), EVERY):
-            if result["held_out"] or mean(rewards[max(0, step - 2) : step + 2]) > goal - NEAR:
-                groups = try_in_this_process(held_out, task, held_out.model, out / f"checkpoint-{step}", 2)
-                result["held_out"][step] = round(summarise(groups)["reward"], 3)
-                if result["held_out"][step] >= goal:
-                    result |= {"steps": step, "seconds_to_goal": result["seconds"][step - 1]}
-                    break
-        return result | ({} if arm.startswith("synchronous") else freshness(out, result["steps"] or len(rewards)))
+        result = timed_steps(command, judge.is_worth_a_look, judge.has_a_winner)
+        steps = judge.winning_step
+        result |= {"held_out": judge.scores, "steps": steps, "seconds_to_goal": steps and result["seconds"][steps - 1]}
+        return result | ({} if arm.startswith("synchronous") else freshness(out, steps or len(result["rewards"])))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=GOALS)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     args = parser.parse_args()
-    stored = ROOT / f"data/runs/race-{args.task}.json"
-    results = json.loads(stored.read_text())["arms"] if stored.exists() else {}
+    results = {arm: [] for arm in ARMS}
     with tempfile.TemporaryDirectory() as data:
         task = sums(Path(data)) if args.task == "sums" else {}
-        for arm in args.arms:
-            results[arm] = []
-            for seed in range(SEEDS):
+        for seed in range(SEEDS):
+            for arm in ARMS:
                 results[arm].append(one(arm, GOALS[args.task], task | {"seed": seed}))
                 print(arm, results[arm][-1] | {"seconds": "..."}, flush=True)
             save(f"race-{args.task}", {"goal": GOALS[args.task], "arms": results})

@@ -1,11 +1,14 @@
 """The rivals of a race, each a function from a run folder and a recipe to a command, and the stopwatch."""
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 import time
 from statistics import mean
+
+import psutil
 
 from lorakit.launch import load_recipe
 from lorakit.launch.prepare import prepare
@@ -33,8 +36,24 @@ def taking_turns(out, preset, **settings):
     return kit(out, preset, [ROOT / "tests/support/taking_turns.py"], **settings | {"sync": "overlap"})
 
 
-def timed_steps(command, enough):
-    """Each step's reward, and its end in seconds from the command, until `enough(rewards)` or the run's end."""
+@contextlib.contextmanager
+def frozen(process):
+    parent = psutil.Process(process.pid)
+    family = [parent, *parent.children(recursive=True)]
+    for member in family:
+        member.suspend()
+    try:
+        yield
+    finally:
+        for member in family:
+            member.resume()
+
+
+def timed_steps(command, enough, confirm=lambda rewards: True):
+    """Each step's reward, and its end in seconds from the command, until `enough(rewards)` or the run's end.
+
+    `confirm(rewards)` must agree. It may take long, so the run and its clock stand still meanwhile.
+    """
     started, rewards, seconds = time.monotonic(), [], []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen([sys.executable, "-u", *map(str, command)], **pipes) as process:
@@ -42,7 +61,12 @@ def timed_steps(command, enough):
             if step := re.match(r"step +\d+/\d+  reward (\S+)", line):
                 rewards.append(float(step[1]))
                 seconds.append(round(time.monotonic() - started, 2))
-                if enough(rewards):
+                if not enough(rewards):
+                    continue
+                with frozen(process):
+                    is_over = confirm(rewards)
+                started = time.monotonic() - seconds[-1]
+                if is_over:
                     process.terminate()
                     process.communicate()
                     break

@@ -5,17 +5,21 @@ With `--our-kernels` after OUT, its layers and its head get the kit's faster pro
 
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
+from lorakit.products import use_onednn_to_generate
 from lorakit.runfolder import PROBLEMS, RunFolder, read_rows
 from lorakit.task.brief import brief
 from lorakit.task.replies import load_tokenizer
 from lorakit.task.reward import BoxedReward
+from lorakit.train.cpu_step import speed_up_layers
 
 
 class Announce(TrainerCallback):
@@ -37,6 +41,19 @@ def plain_function(recipe):
     return runpy.run_path(file)[name]
 
 
+def give_our_kernels(model):
+    """The trainer's for a pass with gradients, and the engine's packed weights for generating."""
+    speed_up_layers(model)
+    to_train = {layer: layer.forward for layer in model.modules() if type(layer) is torch.nn.Linear}
+    use_onednn_to_generate(model)
+    for layer, with_gradients in to_train.items():
+        layer.forward = partial(either, with_gradients, layer.forward)
+
+
+def either(with_gradients, without, rows):
+    return with_gradients(rows) if torch.is_grad_enabled() else without(rows)
+
+
 out = Path(sys.argv[1])
 recipe = RunFolder(out).recipe
 batch = {"per_device_train_batch_size": recipe.micro_batch * recipe.accumulation, "num_generations": recipe.group_size}
@@ -54,8 +71,6 @@ trainer = GRPOTrainer(
     callbacks=[Announce()],
 )
 if "--our-kernels" in sys.argv:
-    from lorakit.train.cpu_step import speed_up_layers
-
-    speed_up_layers(trainer.model)
+    give_our_kernels(trainer.model)
 trainer.remove_callback(PrinterCallback)
 trainer.train()
