@@ -1,7 +1,7 @@
 """Products with a model's frozen weights, by the fastest route that this CPU has.
 
-For float32, torch calls MKL. It also ships oneDNN, which is about twice as fast on the CPU that we measured
-(docs/benchmarks.md). Every other device, precision and CPU keeps torch's own route.
+For float32, torch calls MKL. It also ships oneDNN, which was up to twice as fast on the CPUs that we tried.
+Every other device, precision and CPU keeps torch's own route.
 """
 
 import functools
