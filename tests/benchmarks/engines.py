@@ -22,6 +22,7 @@ from lorakit.launch import load_recipe, services
 from lorakit.launch.fleet import find_vllm
 from lorakit.launch.processes import Processes, free_ports
 from lorakit.products import use_onednn_to_generate
+from support import ROOT
 from support.adapters import random_adapter
 from support.as_gguf import convert
 from support.results import save
@@ -29,6 +30,9 @@ from support.results import save
 MODEL = load_recipe("smol").model
 WIDTHS, GROUP, PROMPT_TOKENS, REPLY_TOKENS, SEEDS = (16, 64), 8, 48, 32, 3
 UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+TOKENIZER = AutoTokenizer.from_pretrained(MODEL)
+# Prompts are English, since random tokens get replies with broken characters, on which llama.cpp fails.
+TEXT = TOKENIZER.encode(" ".join((ROOT / "LICENSE").read_text().split()))
 
 
 def our_service(engine, folder):
@@ -79,7 +83,8 @@ class Client:
 
     async def seconds(self, width, seed):
         rng = random.Random(f"{width} {seed}")
-        prompts = [rng.choices(range(1000, 9000), k=PROMPT_TOKENS) for _ in range(width // GROUP)]
+        starts = rng.sample(range(len(TEXT) - PROMPT_TOKENS), width // GROUP)
+        prompts = [TEXT[start : start + PROMPT_TOKENS] for start in starts]
         started = time.perf_counter()
         await asyncio.gather(*(self.replies(prompt, GROUP) for prompt in prompts))
         return time.perf_counter() - started
@@ -89,7 +94,7 @@ async def measure(service, adapter):
     async with aiohttp.ClientSession(service.url) as session:
         client = Client(session, service.name == "llama")
         await client.start(adapter)
-        prompt = AutoTokenizer.from_pretrained(MODEL).encode("The three largest cities of France are")
+        prompt = TOKENIZER.encode("The three largest cities of France are")
         (greedy,) = await client.replies(prompt, 1, temperature=0)  # shows that all three compute one model
         await client.seconds(min(WIDTHS), "warm-up")
         seconds = {width: [round(await client.seconds(width, seed), 2) for seed in range(SEEDS)] for width in WIDTHS}
