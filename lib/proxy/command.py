@@ -52,8 +52,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--context", "refuse a replica whose --max-model-len is below this", type=int)
     add("--logprobs-mode", "refuse any other", default=Expected.logprobs_mode)
     for name, meaning in TIMINGS.items():
-        flag = "--" + name.replace("_", "-")
-        add(flag, meaning, type=float, default=getattr(ProxyConfig, name), metavar="S")
+        add("--" + name.replace("_", "-"), meaning, type=float, default=getattr(ProxyConfig, name), metavar="S")
     return parser
 
 
@@ -88,7 +87,8 @@ async def _serve(config: ProxyConfig, port: int) -> int:
         watcher = proxy.sync.watcher
         failed = proxy.fleet.until(lambda: watcher.startup_errors and not watcher.unseen, None)
         ending = asyncio.create_task(failed)
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+        for signum in (signal.SIGINT, signal.SIGTERM, *hangup):
             asyncio.get_running_loop().add_signal_handler(signum, ending.cancel)
         await asyncio.wait([ending])
         if ending.cancelled():

@@ -1,7 +1,10 @@
 """However a run ends, the launcher says why and leaves no process. The trainer and the engines only sleep here."""
 
 import signal
+import sys
+from urllib.request import urlopen
 
+import psutil
 import pytest
 
 from lorakit.errors import InputError, Stopped
@@ -9,6 +12,7 @@ from lorakit.launch import load_recipe, run, services, status, stop
 from lorakit.launch.prepare import prepare
 from support import sleepers
 from support.commands import Command, run_arguments
+from support.fake_replica import FakeReplica, on_a_thread
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +69,19 @@ def test_stop_ends_a_run_of_this_very_process_and_nothing_else(out, monkeypatch)
     with pytest.raises(Stopped):
         run(load_recipe(), out, on_step=lambda _: stop(out))
     assert stop(out) == 0
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_hangup_ends_the_proxy_unless_nohup_started_it(tmp_path, nohup):
+    program = ["nohup"] * nohup + [sys.executable, "-m", "lorasync"]
+    with on_a_thread(FakeReplica()) as replica:
+        with Command(tmp_path / "log", "proxy", "--port", 0, "--replica", replica.url, program=program) as command:
+            command.wait_until(lambda: "Proxy for" in command.output)
+            url = command.output.partition("replicas on ")[2].split()[0]
+            assert urlopen(f"{url}/stats").status == 200  # by now it has set its handlers
+            command.process.send_signal(signal.SIGHUP)
+            if nohup:
+                with pytest.raises(psutil.TimeoutExpired):
+                    command.process.wait(timeout=1)
+                command.process.terminate()
+            assert command.finish() == 0
