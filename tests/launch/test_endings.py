@@ -74,14 +74,16 @@ def test_stop_ends_a_run_of_this_very_process_and_nothing_else(out, monkeypatch)
 @pytest.mark.parametrize("nohup", [False, True])
 def test_a_hangup_ends_the_proxy_unless_nohup_started_it(tmp_path, nohup):
     program = ["nohup"] * nohup + [sys.executable, "-m", "lorasync"]
-    with on_a_thread(FakeReplica()) as replica:
-        with Command(tmp_path / "log", "proxy", "--port", 0, "--replica", replica.url, program=program) as command:
-            command.wait_until(lambda: "Proxy for" in command.output)
-            url = command.output.partition("replicas on ")[2].split()[0]
-            assert urlopen(f"{url}/stats").status == 200  # by now it has set its handlers
-            command.process.send_signal(signal.SIGHUP)
-            if nohup:
-                with pytest.raises(psutil.TimeoutExpired):
-                    command.process.wait(timeout=1)
-                command.process.terminate()
-            assert command.finish() == 0
+    with (
+        on_a_thread(FakeReplica()) as replica,
+        Command(tmp_path / "log", "proxy", "--port", 0, "--replica", replica.url, program=program) as command,
+    ):
+        command.wait_until(lambda: "Proxy for" in command.output)
+        url = command.output.partition("replicas on ")[2].split()[0]
+        assert urlopen(f"{url}/stats").status == 200  # by now it has set its handlers
+        command.process.send_signal(signal.SIGHUP)
+        if nohup:
+            with pytest.raises(psutil.TimeoutExpired):
+                command.process.wait(timeout=1)
+            command.process.terminate()
+        assert command.finish() == 0
