@@ -1,4 +1,4 @@
-"""Does the background sync delay learning, or damage it? Longer runs, to set beside long_run.py's.
+"""Does the background sync delay learning, or damage it? Runs of 120 steps, with and without a late bucket.
 
 A load takes about six of the toy's steps on a bucket that is 2.5 s late, and two on one that is 1 s late.
 """
@@ -22,4 +22,4 @@ def one(seed, lag_s):
 
 
 if __name__ == "__main__":
-    save("background-reward", {f"{lag_s:g} s late": [one(seed, lag_s) for seed in range(3)] for lag_s in (1, 2.5)})
+    save("background-reward", {f"{lag_s:g} s late": [one(seed, lag_s) for seed in range(3)] for lag_s in (0, 1, 2.5)})
