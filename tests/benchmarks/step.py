@@ -30,7 +30,7 @@ def measure(variant, rows, options):
     with tempfile.TemporaryDirectory() as folder:
         config = Qwen2Config(**QWEN | {"num_hidden_layers": options.layers, "vocab_size": options.vocabulary})
         # No variable-length kernel takes float32, and without checkpointing its activations would not fit.
-        settings = {"attention": "sdpa", "activation_checkpointing": True} if exact else {"bf16": True}
+        settings = {"attention": "sdpa", "activation_checkpointing": True} if exact else {"bf16": not options.float32}
         trainer = bare_trainer(config, folder, gpu=GPU, **{"attention": options.attention} | settings)
         if variant.startswith("fast"):
             speed_up(trainer.model, trainer.temperature)
@@ -76,8 +76,8 @@ def compare(options):
     for variant in ("trl", "fast", "fast and skip"):
         got = apart(variant, truth["rows"], options)
         results[variant] = {key: round(got[key], 2) for key in ("seconds", "peak_gb", "recompilations")} | {
-            "logprob_error": round((got["logprobs"] - truth["logprobs"]).abs().mean().item(), 4),
-            "gradient_error": round(relative_error(got["gradient"], truth["gradient"]), 4),
+            "logprob_error": round((got["logprobs"] - truth["logprobs"]).abs().mean().item(), 7),
+            "gradient_error": round(relative_error(got["gradient"], truth["gradient"]), 7),
             "profile_s": got.get("profile_s"),
         }
         print(variant, results[variant], flush=True)
@@ -92,6 +92,7 @@ def parse(arguments=None):
     parser.add_argument("--rows", type=int, default=6, help="timed, after one to warm up")
     parser.add_argument("--zero-share", type=float, default=0.25, help="of the samples, have no advantage")
     parser.add_argument("--attention", default="varlen", help="or kernels-community/flash-attn3")
+    parser.add_argument("--float32", action="store_true", help="for a CPU with no bfloat16, which would take hours")
     parser.add_argument("--profile", action="store_true", help="also list the ten costliest operations")
     return parser.parse_args(arguments)
 
