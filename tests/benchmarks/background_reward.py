@@ -1,6 +1,6 @@
 """Does the background sync delay learning, or damage it? Runs of 120 steps, with and without a late bucket.
 
-A load takes about six of the toy's steps on a bucket that is 2.5 s late, and two on one that is 1 s late.
+A load takes about five of the toy's steps on a bucket that is 2.5 s late, and two on one that is 1 s late.
 """
 
 import tempfile
