@@ -103,8 +103,11 @@ if __name__ == "__main__":
     bucket = api.create_bucket("by-hand", private=True, exist_ok=True).bucket_id
     if not api.bucket_info(bucket).private:  # it was there already
         raise SystemExit(f"The bucket {bucket} is public. Make it private first.")
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in SIGNALS:  # each now raises KeyboardInterrupt
         signal.signal(number, signal.default_int_handler)
+    if under_nohup:  # the run is meant to outlive its terminal
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         stage = train(api, bucket, run, args)
     finally:

@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 
+import psutil
 import pytest
 
 from lorakit.local import toy
@@ -81,6 +82,18 @@ def test_a_signal_cancels_every_job_and_a_second_one_does_not_stop_that(hub, num
         launch.process.send_signal(number)
         launch.wait_until(lambda: not hub.failures["/cancel"])
         launch.process.send_signal(number)
+        assert launch.finish() != 0
+    assert stages(hub) == dict.fromkeys(JOBS, "CANCELED")
+
+
+def test_under_nohup_a_hangup_leaves_the_jobs_running(hub):
+    with hub.launch(nohup=True) as launch:
+        until_all_run(launch, hub)
+        launch.process.send_signal(signal.SIGHUP)
+        with pytest.raises(psutil.TimeoutExpired):
+            launch.process.wait(timeout=2)
+        assert stages(hub) == dict.fromkeys(JOBS, "RUNNING")
+        launch.process.terminate()
         assert launch.finish() != 0
     assert stages(hub) == dict.fromkeys(JOBS, "CANCELED")
 

@@ -34,10 +34,10 @@ class PlainHub(StandInHub):
 
         return await super()._submit(SimpleNamespace(json=changed))
 
-    def launch(self, *flags, minutes=20, yes=True):
+    def launch(self, *flags, minutes=20, yes=True, nohup=False):
         arguments = ["--minutes", minutes, *["--yes"] * yes, "--model", toy.MODEL, "--", *flags]
         self.folder.mkdir(exist_ok=True)
-        program = [sys.executable, FOLDER / "launch.py"]
+        program = ["nohup"] * nohup + [sys.executable, FOLDER / "launch.py"]
         return Command(self.folder / "launch.log", *arguments, program=program, env=self.env, cwd=self.folder)
 
     def run_folder(self):
