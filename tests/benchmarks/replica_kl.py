@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -46,7 +47,7 @@ class FrozenMount:
         copy = self.mirror / Path(path).relative_to(self.bucket)
         if not copy.exists():
             shutil.copytree(self.frozen or path, copy)
-        if path.endswith(f"-v{self.last_version}"):
+        if re.search(rf"-v{self.last_version}\b", copy.name):  # a private name goes on after the number
             self.frozen = copy
         return copy
 
@@ -63,6 +64,8 @@ async def train(out, mirror, engines, token, frozen_at, settings):
         command = [sys.executable, "-m", "lorasync", "run", "laptop", "--out", out, "--set=policy_check=false", *flags]
         launcher = await asyncio.create_subprocess_exec(*command)
         assert await launcher.wait() == 0
+        if frozen_at:
+            assert other.bucket.frozen, "the fault never began"
 
 
 def one(frozen_at=None, **settings):
