@@ -1,4 +1,7 @@
-"""On real runs in bfloat16 with no policy check. tests/benchmarks/replica_kl.py makes them."""
+"""On real runs in bfloat16 with no policy check. tests/benchmarks/replica_kl.py makes them.
+
+TUNING holds the runs on which the rule was set, and LATER the same cases run again.
+"""
 
 import json
 
@@ -9,6 +12,9 @@ from lorakit.analysis import Run, policy_mismatch
 from lorakit.analysis.replicas import STEPS_IN_A_ROW, outliers
 from support import ROOT
 
+TUNING = json.loads((ROOT / "tests/stored/replica-tuning.json").read_text())
+LATER = json.loads((ROOT / "data/runs/replica-kl.json").read_text())
+
 
 def run_of(columns, steps=None):
     table = pd.DataFrame(columns, dtype=float)
@@ -16,7 +22,7 @@ def run_of(columns, steps=None):
 
 
 def stored(case, steps=None):
-    return run_of(json.loads((ROOT / "data/runs/replica-kl.json").read_text())[case]["metrics"], steps)
+    return run_of(TUNING[case]["metrics"], steps)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +42,15 @@ def test_the_replica_with_other_weights_is_named_and_stays_named(case, by_step):
     for run in (stored(case, by_step), stored(case)):
         verdict, reason = policy_mismatch(run)
         assert verdict == "suspected" and "replica 1 " in reason and "replica 0" not in reason
+
+
+@pytest.mark.parametrize("case", [case for case, run in LATER.items() if isinstance(run, dict)])
+def test_later_runs_end_with_the_right_verdict(case):
+    verdict, reason = policy_mismatch(run_of(LATER[case]["metrics"]))
+    if case.startswith("healthy"):
+        assert verdict == "no"
+    else:
+        assert verdict == "suspected" and reason.startswith("replica 1 ")
 
 
 @pytest.mark.parametrize("setting", [{"top_p": 0.9}, {"top_k": 1}, {"min_p": 0.1}, {"repetition_penalty": 1.1}])

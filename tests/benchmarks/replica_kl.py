@@ -30,7 +30,7 @@ CASES = {
     "frozen at step 40": {"frozen_at": 40, "steps": 72},
     "base model at 4e-5": {"frozen_at": 0, "steps": 150, "learning_rate": 4e-5},
     **{f"healthy, seed {seed}": {"seed": seed, "steps": 500} for seed in range(3)},
-    # The rule was not set on these, so they show how often it errs.
+    # Many short runs show how often the rule errs.
     **{f"healthy and short, seed {seed}": {"seed": seed, "steps": 60} for seed in range(3, 13)},
 }
 LOGGED = [f"{name}/replica_{index}" for name in ("kl", "shift", "doubt", "staleness") for index in (0, 1)]

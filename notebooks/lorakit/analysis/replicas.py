@@ -6,7 +6,7 @@ import pandas as pd
 
 from .runs import Run
 
-# Set on the runs in data/runs/replica-kl.json. The trainer logs `shift` and `doubt`.
+# Set on the runs in tests/stored/replica-tuning.json. The trainer logs `shift` and `doubt`.
 FURTHER = 1.25  # times the other replicas' shift
 ROUNDING = 0.03  # a smaller difference in shift may come from bfloat16
 LEAST_DOUBT = 1.0  # as much as four tokens at even odds
