@@ -1,6 +1,6 @@
 """On real runs in bfloat16 with no policy check. tests/benchmarks/replica_kl.py makes them.
 
-TUNING holds the runs on which the rule was set, and LATER the same cases run again.
+The rule was set on the runs of TUNING, all but the short ones. LATER holds the same cases, run again.
 """
 
 import json
