@@ -21,6 +21,7 @@ from lorakit.local import toy
 from lorakit.local.toy.sums import careless_working
 from lorakit.runfolder import read_rows
 from lorakit.task.evaluate import load_policy
+from support.adapters import logprobs_of
 from support.fake_replica import FakeReplica, on_a_thread
 from support.results import save
 
@@ -38,11 +39,6 @@ class Elsewhere(FakeReplica):
         self.rng = random.Random(0)
         self.training_sums = set(SUM.findall(toy.TRAIN.read_text()))
 
-    @torch.no_grad()
-    def true_logprobs(self, prompt, ids):
-        logits = self.toy(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
-        return logits.log_softmax(-1)[range(len(ids)), ids].tolist()
-
     async def complete(self, request, body):
         if body["max_tokens"] == 1:  # the proxy asks whether this replica works
             return await super().complete(request, body)
@@ -53,7 +49,7 @@ class Elsewhere(FakeReplica):
         self.tokens += len(ids)
         # The trainer checks the first step's probabilities. The others are made up, since true ones take CPU time.
         may_be_checked = re.search(r"-v1\b", body["model"]) and terms in self.training_sums
-        logprobs = self.true_logprobs(body["prompt"], ids) if may_be_checked else [-0.05] * len(ids)
+        logprobs = logprobs_of(self.toy, body["prompt"], ids) if may_be_checked else [-0.05] * len(ids)
         choice = {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": "stop"}
         return web.json_response({"model": body["model"], "choices": [choice]})
 
